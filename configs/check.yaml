@@ -1,0 +1,5 @@
+defaults:
+  - _self_
+  - data: demo
+
+output_dir: null # for the plot and the split table; null: outputs/check-DATE-TIME

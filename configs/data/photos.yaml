@@ -1,0 +1,3 @@
+name: photos
+root: ??? # photos with GPS in their EXIF, at any depth
+radius: 25 # metres within which a match is right

@@ -1,0 +1,4 @@
+name: route
+database: ??? # the frames of one traversal
+queries: ??? # the same frames of another
+tolerance: 2 # frames within which a match is right

@@ -1,0 +1,2 @@
+defaults: [pitts30k, _self_]
+name: tokyotm

@@ -1,0 +1,30 @@
+defaults:
+  - _self_
+  - data: demo
+  - data@val_data: null # validate on another data set: val_data=folders val_data.root=DIR
+  - data@test_data: null # test on another data set, likewise
+  - recipe: default
+  - backbone: resnet18
+  - logger: csv
+
+output_dir: null # null: outputs/train-DATE-TIME
+overwrite: false # replace a run that is already in output_dir
+resume: null # the output_dir of a run to go on with
+model: null # a model file to fine-tune, in place of backbone.name and k-means
+seed: 0
+skip_damaged: false # leave out unreadable images, and list them in skipped.txt
+unknown_precision: 0.9 # what the "unknown place" threshold is calibrated for
+
+trainer: # Lightning's; add any other with +trainer.NAME=VALUE
+  max_epochs: ${recipe.epochs}
+  accelerator: auto # auto, cpu or cuda
+  devices: 1
+  num_nodes: 1
+  precision: auto # auto, float32, bfloat16 or float16
+
+cache: # the frozen trunk's output goes to the first of these that it fits in
+  enabled: true
+  device_share: 0.5 # of the GPU's free memory
+  memory_gb: 4
+  disk_gb: 200
+  dir: null # null: output_dir

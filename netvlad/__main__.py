@@ -1,0 +1,3 @@
+from netvlad.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Scene classification: SVMs on the descriptors that retrieval uses."""

@@ -1,0 +1,96 @@
+"""Folders with one subfolder a class."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from netvlad.errors import InputError, listing
+from netvlad.images.find import HIDDEN, absolute, images_in
+from netvlad.places.check import duplicates
+
+log = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    paths: np.ndarray
+    labels: np.ndarray  # indices into the classes
+
+    def take(self, rows: np.ndarray) -> "Labelled":
+        return Labelled(self.paths[rows], self.labels[rows])
+
+
+def _read_classes(folder: Path) -> dict[str, list[str]]:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}. Check the path.")
+    entries = [path for path in sorted(folder.iterdir()) if not path.name.startswith(HIDDEN)]
+    classes = {path.name: images_in(path) for path in entries if path.is_dir()}
+    if not classes:
+        raise InputError(f"{folder} has no subfolders. Put each class's images in a subfolder of its own.")
+    if empty := [folder / name for name, paths in classes.items() if not paths]:
+        raise InputError(f"These classes have no images. Add some, or remove the folders:{listing(empty)}")
+    used = {path for paths in classes.values() for path in paths}
+    files = [*entries, *(path for name in classes for path in sorted((folder / name).glob("[!.]*")))]
+    if stray := [path for path in files if path.is_file() and absolute(path) not in used]:
+        log.warning(
+            "Ignored %d stray files, which are not images or are in no class:%s", len(stray), listing(stray)
+        )
+    return classes
+
+
+def _labelled(folders: dict[str, list[str]], classes: list[str]) -> Labelled:
+    paths = [path for paths in folders.values() for path in paths]
+    labels = np.repeat([classes.index(name) for name in folders], [len(paths) for paths in folders.values()])
+    return Labelled(np.array(paths, object), labels)
+
+
+def read_sets(
+    train: Path, test: Path | None, holdout: float, seed: int
+) -> tuple[list[str], Labelled, Labelled]:
+    """The classes, and the training and test images. With no `test`, a share of each class is held out."""
+    folders = _read_classes(train)
+    classes = list(folders)
+    if len(classes) < 2:
+        raise InputError(f"{train} has one class only, {classes[0]}. A classifier needs at least two.")
+    training = _labelled(folders, classes)
+    if test is None:
+        # Copies of one image would otherwise land on both sides.
+        copies = [row for rows in duplicates(training.paths.tolist()) for row in rows[1:]]
+        if copies:
+            log.warning(
+                "Left out %d copies of other images:%s", len(copies), listing(training.paths[copies].tolist())
+            )
+        training = training.take(np.delete(np.arange(len(training.paths)), copies))
+        sizes = np.bincount(training.labels, minlength=len(classes))
+        if sizes.min() < 2:
+            raise InputError(
+                f"The class {classes[sizes.argmin()]} has too few images to hold one out. Give test=DIR."
+            )
+        held = draw_each(
+            training.labels, (sizes * holdout).round().clip(1, sizes - 1), np.random.default_rng(seed)
+        )
+        return classes, training.take(np.delete(np.arange(len(training.paths)), held)), training.take(held)
+    tested = _read_classes(test)
+    if unknown := [name for name in tested if name not in folders]:
+        raise InputError(
+            f"{test} has classes that {train} lacks. Add them there, or remove them:{listing(unknown)}"
+        )
+    testing = _labelled(tested, classes)
+    paths = [*training.paths, *testing.paths]
+    shared = [rows for rows in duplicates(paths) if rows[0] < len(training.paths) <= rows[-1]]
+    if shared:
+        pairs = [f"{paths[rows[0]]} = {paths[rows[-1]]}" for rows in shared]
+        raise InputError(
+            f"{len(shared)} images are in both the training and the test set. Keep each in one:{listing(pairs)}"
+        )
+    return classes, training, testing
+
+
+def draw_each(labels: np.ndarray, most: np.ndarray | int, random: np.random.Generator) -> np.ndarray:
+    """The rows of up to `most` random images of each class."""
+    limits = np.broadcast_to(most, labels.max() + 1).astype(int)
+    drawn = [
+        random.permutation(np.flatnonzero(labels == label))[:limit] for label, limit in enumerate(limits)
+    ]
+    return np.sort(np.concatenate(drawn))

@@ -1,0 +1,57 @@
+"""The `netvlad` command."""
+
+import logging
+import sys
+import warnings
+from importlib import import_module
+
+import typer
+
+from netvlad.cli import tools
+from netvlad.errors import InputError
+
+EXPERIMENTS = {
+    "train": "Train NetVLAD on photos with positions.",
+    "eval": "Compare a model with VLAD and bag of words.",
+    "check": "Report on a data set before training on it.",
+    "calibrate": "Set a model's threshold for unknown places.",
+    "classify": "Train and test a scene classifier.",
+}
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Visual place recognition. COMMAND --help shows a command's options.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, summary in EXPERIMENTS.items():  # listed here, but their overrides go to Hydra
+        app.command(name, help=summary)(lambda: None)
+    for name, tool in tools.COMMANDS.items():
+        app.command(name)(tool)
+    return app
+
+
+def main(command: str | None = None) -> None:
+    """`sys.argv` is left as it is: under DDP, Lightning starts the other ranks with it."""
+    arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
+    log = logging.getLogger("netvlad")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF, and sizes that our own limit decides on
+    try:
+        if arguments and arguments[0] in EXPERIMENTS:
+            from netvlad.cli.config import configure
+
+            name, *overrides = arguments
+            if config := configure(name, overrides, EXPERIMENTS[name]):
+                import_module(f"netvlad.cli.{name}").run(config)
+        else:
+            build_app()(arguments, prog_name="netvlad")
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

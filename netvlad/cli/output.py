@@ -1,0 +1,73 @@
+"""Where an experiment's results go: its folder, standard output and the logger."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from netvlad.files import write_csv, write_json
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger
+
+    from netvlad.evaluation.results import Outcomes
+    from netvlad.model import Model
+
+log = logging.getLogger(__name__)
+
+METRICS, QUERIES, REPORT, SKIPPED, SPLIT = (
+    "metrics.json",
+    "queries.csv",
+    "report.html",
+    "skipped.txt",
+    "split.csv",
+)
+
+
+def set_aside(folder: Path, names: Sequence[str]) -> None:
+    """Move earlier results out of the way, and say so."""
+    if present := [name for name in names if (folder / name).exists()]:
+        earlier = next(path for number in count(1) if not (path := folder / f"earlier-{number}").exists())
+        earlier.mkdir()
+        for name in present:
+            (folder / name).rename(earlier / name)
+        log.warning("Moved the earlier %s to %s", ", ".join(present), earlier)
+
+
+def create_logger(config: dict[str, Any]) -> "Logger":
+    """A new W&B run's id is written into `config`, so that a resumed run continues it."""
+    from pytorch_lightning.loggers import CSVLogger, WandbLogger
+
+    options, folder = config["logger"], config["output_dir"]
+    if options["name"] == "csv":
+        return CSVLogger(folder, "logs")
+    options["id"] = options["id"] or secrets.token_hex(4)
+    return WandbLogger(
+        options["run_name"],
+        folder,
+        offline=options["offline"],
+        id=options["id"],
+        project=options["project"],
+        entity=options["entity"],
+        config=config,
+    )
+
+
+def publish(
+    folder: Path,
+    outcomes: "Outcomes",
+    model: "Model | None",
+    wandb_run: Any = None,
+    extra: dict[str, Any] | None = None,
+) -> None:
+    from netvlad.evaluation import report, results
+
+    print(results.as_text(outcomes))
+    write_json(folder / METRICS, results.as_json(outcomes) | (extra or {}))
+    write_csv(folder / QUERIES, results.query_rows(outcomes))
+    report.write_report(folder / REPORT, outcomes, model)
+    if wandb_run:
+        report.send_to_wandb(wandb_run, outcomes)
+    log.info("Results are in %s; open %s to see the matches.", folder, REPORT)

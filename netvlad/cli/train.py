@@ -1,0 +1,193 @@
+"""`python train.py` and `netvlad train`."""
+
+import logging
+import shlex
+import signal
+import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+from pydantic import NonNegativeInt
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+
+from netvlad.aggregation import NetVLAD
+from netvlad.cli import output
+from netvlad.cli.config import CONFIG_FILE, Config
+from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable
+from netvlad.cli.options import BackboneOptions, Options, Share, checked
+from netvlad.errors import InputError
+from netvlad.evaluation.compare import BASELINES, compare
+from netvlad.evaluation.results import as_json
+from netvlad.features.backbone import Backbone
+from netvlad.files import write_json, write_text
+from netvlad.fitting import sizing_for
+from netvlad.images.sizing import Size
+from netvlad.images.survey import digests
+from netvlad.model import Model, load
+from netvlad.places.check import quick_warnings, refuse_shared_images
+from netvlad.places.places import Places, Split
+from netvlad.places.splitting import with_roles, with_splits
+from netvlad.places.table import write_table
+from netvlad.training import run as training_run
+from netvlad.training.module import CHECKPOINT_FILE, MODEL_FILE, Job
+from netvlad.training.settings import TrainingSettings
+
+log = logging.getLogger(__name__)
+
+RUN_FILES = (CONFIG_FILE, MODEL_FILE, CHECKPOINT_FILE, output.METRICS, output.QUERIES, output.REPORT)
+
+
+class TrainerOptions(Options, extra="allow"):
+    max_epochs: NonNegativeInt
+
+
+class TrainOptions(TrainingSettings):
+    backbone: BackboneOptions
+    trainer: TrainerOptions
+    data: dict[str, Any]
+    val_data: dict[str, Any] | None = None
+    test_data: dict[str, Any] | None = None
+    logger: dict[str, Any]
+    paper_rates: dict[str, float] = {}  # noqa: RUF012
+    output_dir: Path
+    overwrite: bool
+    resume: Path | None
+    model: Path | None
+    skip_damaged: bool
+    unknown_precision: Share
+
+
+def run(config: Config) -> None:
+    options = checked(TrainOptions, config)
+    folder, demo = options.output_dir, options.data["name"] == "demo"
+    _quieten_lightning()
+    logger = output.create_logger(config)
+    trainer, precision = training_run.create_trainer(config["trainer"], logger)
+    first = trainer.is_global_zero
+    if not first:
+        logging.getLogger("netvlad").setLevel(logging.ERROR)
+    if (
+        first
+        and not (options.resume or options.overwrite)
+        and any((folder / name).exists() for name in RUN_FILES)
+    ):
+        raise InputError(
+            f"{folder} already holds a run. Choose another output_dir, go on with resume={folder}, "
+            "or replace it with overwrite=true."
+        )
+    if demo:
+        log.info(SYNTHETIC)
+    record = folder / output.SKIPPED if first else None
+    places, splits = _read_splits(options)
+    (train, val), sizes = readable(splits[:2], options.skip_damaged, record)
+    model = _create_model(options, sizes)
+    job = Job(model, train, val, sizes, options, options.trainer.max_epochs, folder, not options.model)
+    training = training_run.prepare(job, resume=bool(options.resume))
+    if first:
+        refuse_shared_images(splits)
+        for warning in quick_warnings(places):
+            log.warning("Note: %s", warning)
+        model.notes.trained_on = np.union1d(model.notes.trained_on, digests(train.paths))
+        _claim(folder, config, places)
+    log.info(
+        "Training on %d queries and %d database images at %d pixels, in %s on %s",
+        *(
+            len(training.miner.queries),
+            len(train.database),
+            model.sizing.pixels,
+            precision,
+            trainer.strategy.root_device.type,
+        ),
+    )
+    try:
+        validation = training_run.run(training, trainer, precision, options.unknown_precision)
+    except SIGTERMException:
+        log.error("Stopped. Go on with: netvlad train resume=%s", shlex.quote(str(folder)))
+        sys.exit(128 + signal.SIGTERM)
+    if validation is None:
+        return
+    extra = {
+        "validation": validation.summary(),
+        "training": {"best_epoch": training.state.best_epoch, "epochs": training.state.history},
+    }
+    write_json(folder / output.METRICS, as_json({model.method: validation}) | extra)
+    wandb_run = logger.experiment if options.logger["name"] == "wandb" else None  # type: ignore[attr-defined]
+    if wandb_run:
+        wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
+    (test,), sizes = readable([splits[2] if splits[2:] else val], options.skip_damaged, record)
+    test = replace(test, caveats=test.caveats + (SYNTHETIC,) * demo)
+    outcomes = compare(
+        test, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision
+    )
+    output.publish(folder, outcomes, model, wandb_run, extra)
+    if wandb_run:
+        wandb_run.finish()
+    if demo:
+        print(_next_steps(folder, Path(options.data["root"])))
+
+
+def _quieten_lightning() -> None:
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+
+
+def _read_splits(options: TrainOptions) -> tuple[Places, list[Split]]:
+    """The data as it was split; then train, validation and, where there is one, test."""
+    places = (with_roles if options.val_data else with_splits)(read_places(options.data))
+    train = places.split("all" if places.splits is None else "train")
+    val = held_out(read_places(options.val_data), "val", "test") if options.val_data else places.split("val")
+    splits = [replace(train, name="train"), replace(val, name="val")]
+    if options.test_data:
+        splits.append(replace(held_out(read_places(options.test_data), "test", "val"), name="test"))
+    elif "test" in places.split_names:
+        splits.append(places.split("test"))
+    splits[-1].check_matchable()
+    return places, splits
+
+
+def _create_model(options: TrainOptions, sizes: list[Size]) -> Model:
+    torch.manual_seed(options.seed)
+    layer, pixels = options.backbone.train_from or "none", options.backbone.pixels
+    if options.model:
+        model = load(options.model, "cpu")
+        if not (isinstance(model.features, Backbone) and isinstance(model.aggregation, NetVLAD)):
+            raise InputError(
+                f"{options.model} is a {model.method} model. Only NetVLAD models can be fine-tuned."
+            )
+        model.whitening = model.stored_fingerprint = model.notes.threshold = model.notes.precision = None
+        model.sizing = sizing_for(model.features, sizes, pixels) if pixels else model.sizing
+        model.features.train_from(layer)
+        return model
+    backbone = options.backbone.create()
+    backbone.train_from(layer)
+    netvlad = NetVLAD(options.recipe.clusters, backbone.dim, bias=options.recipe.init == "distance")
+    return Model(sizing_for(backbone, sizes, pixels), backbone, netvlad)
+
+
+def _claim(folder: Path, config: Config, places: Places) -> None:
+    """Only now that the input is known to be good does an old run give way."""
+    if not config["resume"]:
+        for name in RUN_FILES:
+            (folder / name).unlink(missing_ok=True)
+    write_text(folder / CONFIG_FILE, OmegaConf.to_yaml(config))
+    write_table(places, folder / output.SPLIT)
+
+
+def _next_steps(folder: Path, street: Path) -> str:
+    def shown(path: Path) -> str:
+        return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+    model, stored, test = shown(folder / MODEL_FILE), shown(folder / "map"), street / "images" / "test"
+    query = min((test / "queries").iterdir())
+    return f"""
+Next, try:
+  netvlad embed {model} {shown(test)} -o {shown(folder / "embeddings.npz")}
+  netvlad index {model} {shown(test / "database")} -o {stored}
+  netvlad search {stored} {shown(query)}
+  netvlad train data=photos data.root=YOUR_PHOTOS"""

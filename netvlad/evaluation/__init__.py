@@ -1,0 +1,1 @@
+"""Recall, the comparison of methods, and the report."""

@@ -1,0 +1,52 @@
+"""The score below which a photo is taken to show a place that the map lacks."""
+
+import numpy as np
+
+from netvlad.evaluation.recall import precision_curve, rank
+from netvlad.model import Encoded, Model, take
+from netvlad.places.places import Split
+from netvlad.places.splitting import directions
+from netvlad.retrieval.index import build_index
+
+HALVES = 4
+
+
+def half_map_trials(
+    model: Model, split: Split, encoded: Encoded
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every query against each of several maps that lack half of the ground.
+
+    For each trial: the best score, whether that match is right, and whether the map held a right one.
+    """
+    queries, trials = encoded[len(split.database) :], []
+    turned = directions(split.database.plane)
+    for along in turned[:: len(turned) // HALVES]:
+        rows = np.flatnonzero(along <= np.median(along))
+        half = Split(split.name, split.database[rows], split.queries)
+        best = rank(half, build_index(model, take(encoded, rows)), queries, 1)
+        trials.append((best.scores[:, 0], half.distances(best.ids)[:, 0] <= split.radius, half.positives > 0))
+    scores, right, possible = map(np.concatenate, zip(*trials, strict=True))
+    return scores, right, possible
+
+
+def calibrate(model: Model, split: Split, encoded: Encoded, precision: float) -> None:
+    """Note in the model the lowest threshold at which the accepted matches are right that often, if any is."""
+    thresholds, precisions, _ = precision_curve(*half_map_trials(model, split, encoded)[:2])
+    enough = thresholds[precisions >= precision]
+    model.notes.threshold, model.notes.precision = (
+        (float(enough[-1]), precision) if len(enough) else (None, None)
+    )
+
+
+def check_threshold(model: Model, split: Split, encoded: Encoded) -> dict[str, float]:
+    """What the model's threshold gives on a split, in percent."""
+    assert model.notes.threshold is not None and model.notes.precision is not None
+    scores, right, possible = half_map_trials(model, split, encoded)
+    accepted = scores >= model.notes.threshold
+    found = int((accepted & right).sum())
+    return {
+        "threshold": model.notes.threshold,
+        "asked_precision": 100 * model.notes.precision,
+        "precision": 100 * found / max(int(accepted.sum()), 1),
+        "recall": 100 * found / max(int(possible.sum()), 1),
+    }

@@ -1,0 +1,131 @@
+"""The pieces that backbones are made of, with batch norm and layer scale folded into the weights.
+
+A model file lists its stages as plain JSON, so it loads without timm and outlives timm's releases.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Affine(nn.Module):
+    """A weight and a bias that wait to be loaded."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(shape[0]))
+
+
+class Conv(Affine):
+    def __init__(self, shape: Sequence[int], stride: int, padding: int, groups: int) -> None:
+        super().__init__(*shape)
+        self.stride, self.padding, self.groups = stride, padding, groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding, groups=self.groups)
+
+
+class Linear(Affine):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class Norm(Affine):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, eps=1e-6)
+
+
+class ConvStage(nn.Module):
+    """Convolution, max pooling (kernel, stride, padding) and ReLU, which is cheaper after the pooling."""
+
+    def __init__(self, conv: dict[str, Any], pool: Sequence[int] | None, relu: bool) -> None:
+        super().__init__()
+        self.conv, self.pool, self.relu = Conv(**conv), pool, relu
+        self.dim = len(self.conv.weight)
+        self.stride = self.conv.stride * (pool[1] if pool else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(x)
+        if self.pool:
+            x = F.max_pool2d(x, *self.pool)
+        return x.relu_() if self.relu else x
+
+
+class ResidualStage(nn.Module):
+    """A ResNet block, basic or bottleneck."""
+
+    def __init__(self, convs: Sequence[dict[str, Any]], shortcut: dict[str, Any] | None, relu: bool) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(Conv(**conv) for conv in convs)
+        self.shortcut = Conv(**shortcut) if shortcut else nn.Identity()
+        self.relu = relu
+        self.dim = convs[-1]["shape"][0]
+        self.stride = shortcut["stride"] if shortcut else 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        *inner, last = self.convs
+        y = x
+        for conv in inner:
+            y = conv(y).relu_()
+        y = last(y).add_(self.shortcut(x))
+        return y.relu_() if self.relu else y
+
+
+class PatchStage(nn.Module):
+    """(B, 3, H, W) to tokens (B, 1 + N, D): the class token, then the patches row by row."""
+
+    def __init__(self, conv: dict[str, Any], grid: int) -> None:
+        super().__init__()
+        self.conv = Conv(**conv)
+        self.dim, self.stride = len(self.conv.weight), self.conv.stride
+        self.class_token = nn.Parameter(torch.empty(1, 1, self.dim))
+        self.position = nn.Parameter(torch.empty(1, self.dim, grid, grid))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(x)
+        x = x + F.interpolate(self.position, x.shape[2:], mode="bicubic", antialias=True)
+        return torch.cat([self.class_token.expand(x.shape[0], -1, -1), x.flatten(2).mT], dim=1)
+
+
+class AttentionStage(nn.Module):
+    """A transformer block on tokens (B, 1 + N, D)."""
+
+    stride = 1
+
+    def __init__(self, dim: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.dim, self.heads = dim, heads
+        self.norm1, self.qkv, self.proj = Norm(dim), Linear(3 * dim, dim), Linear(dim, dim)
+        self.norm2, self.fc1, self.fc2 = Norm(dim), Linear(hidden, dim), Linear(dim, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()  # the residual stream loses too much in 16 bits
+        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
+
+
+class NormStage(nn.Module):
+    """A transformer's last normalisation."""
+
+    stride = 1
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim, self.norm = dim, Norm(dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x.float())
+
+
+STAGES: dict[str, Any] = {
+    "conv": ConvStage,
+    "residual": ResidualStage,
+    "patch": PatchStage,
+    "attention": AttentionStage,
+    "norm": NormStage,
+}

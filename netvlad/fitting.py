@@ -1,0 +1,133 @@
+"""Models that need no labels: VLAD and bag of words on SIFT or on a pretrained backbone."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from netvlad.aggregation import VLAD, BagOfWords
+from netvlad.devices import pick_device
+from netvlad.errors import InputError, check_choice
+from netvlad.features.backbone import Backbone
+from netvlad.features.dense_sift import DenseSift
+from netvlad.features.local import Extractor, ImageFeatures
+from netvlad.features.pretrained import PRESETS, create_backbone
+from netvlad.features.sift import SIFT_PIXELS, Sift
+from netvlad.images.batches import map_batches
+from netvlad.images.decode import Source
+from netvlad.images.sizing import Size, Sizing
+from netvlad.images.survey import header_size, read_all
+from netvlad.model import Images, Model, as_list, place_features
+from netvlad.vocabulary import check_words
+from netvlad.whitening import Whitening, spread
+
+FEATURES = ("sift", "dense-sift", *PRESETS)
+KINDS = [f"{features}-{aggregation}" for features in FEATURES for aggregation in ("vlad", "bow")]
+
+MIN_PIXELS, MAX_PIXELS = 128 * 96, 640 * 480
+SAMPLE_VALUES = 2**28  # numbers in the descriptors that a vocabulary is learned from, by default
+VLAD_WORDS = {"backbone": 64, "sift": 128}
+FEATURES_A_WORD = 8
+MIN_WHITENED = 100  # images
+
+
+def sizing_for(features: Extractor, sizes: Sequence[Size], pixels: int | None = None) -> Sizing:
+    """By default a backbone sees every image at the size of the median one, up to 640 x 480."""
+    if not isinstance(features, Backbone):
+        return Sizing(pixels or SIFT_PIXELS, enlarge=False)
+    median = statistics.median_low(width * height for width, height in sizes)
+    return Sizing(pixels or min(max(median, MIN_PIXELS), MAX_PIXELS), features.stride)
+
+
+def sample_rows(images: int, features: Extractor, sizing: Sizing, words: int | None = None) -> list[int]:
+    """The images to learn a vocabulary from: as many as fit in memory, or as `words` needs."""
+    each = features.expected_count(sizing.pixels)
+    return spread(images, max(SAMPLE_VALUES // features.dim, FEATURES_A_WORD * (words or 0)) // each + 1)
+
+
+def extract(
+    features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device
+) -> list[ImageFeatures]:
+    def on_host(pixels: torch.Tensor) -> list[ImageFeatures]:
+        return [image.to("cpu") for image in features(pixels).split()]
+
+    windows = map_batches(on_host, images, sizing, device, features.grey, "Local features")
+    return [image for window in windows for image in window]
+
+
+def draw_descriptors(sample: Sequence[ImageFeatures], most: int, seed: int = 0) -> torch.Tensor:
+    """About `most` descriptors (N, D), evenly from all images. Flat patches, which have none, are left out."""
+    share = most / max(sum(len(image.descriptors) for image in sample), 1)
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.cat([x[torch.rand(len(x), generator=generator) < share] for x, _ in sample])
+    drawn = drawn[drawn.any(1)]
+    if len(drawn) < 2:
+        raise InputError("The images have no local features. Give photos with some detail in them.")
+    return drawn
+
+
+def fit_on_features(
+    aggregation: str,
+    features: Extractor,
+    sizing: Sizing,
+    sample: Sequence[ImageFeatures],
+    device: torch.device,
+    words: int | None = None,
+    seed: int = 0,
+) -> Model:
+    """A `vlad` or `bow` model from the local features of some images."""
+    learned = isinstance(features, Backbone)
+    if aggregation == "bow":
+        descriptors = draw_descriptors(sample, max(10**6, FEATURES_A_WORD * (words or 0)), seed)
+        words = words or max(len(descriptors) // FEATURES_A_WORD, 1)
+        options: dict[str, Any] = {"query_words": 3} if learned else {"signatures": True, "query_words": 3}
+        return Model(sizing, features, BagOfWords.fit(descriptors, words, seed, **options)).to(device)
+    descriptors = draw_descriptors(sample, max(50_000, 100 * (words or 0)), seed)
+    words = words or min(
+        VLAD_WORDS["backbone" if learned else "sift"], len(descriptors) // FEATURES_A_WORD + 1
+    )
+    model = Model(sizing, features, VLAD.fit(descriptors, words, seed)).to(device)
+    if len(sample) >= MIN_WHITENED:
+        images = [sample[row] for row in spread(len(sample), 2000)]
+        model.whitening = Whitening.fit(torch.stack([model.aggregate_one(image) for image in images]))
+    return model
+
+
+def create_features(name: str, weights: str | None = None, **options: Any) -> Extractor:
+    check_choice("features", name, FEATURES)
+    if name in PRESETS:
+        return create_backbone(*PRESETS[name], weights)
+    return DenseSift(**options) if name == "dense-sift" else Sift(**options)
+
+
+def fit(
+    kind: str,
+    images: Images,
+    words: int | None = None,
+    pixels: int | None = None,
+    weights: str | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    **options: Any,
+) -> Model:
+    """A model such as `sift-bow` or `resnet18-vlad`, from unlabelled images.
+
+    `words` is the vocabulary's size, which by default follows the amount of data. `pixels` is the image
+    size, `weights` a backbone's weights file, and `options` go to `Sift` or `DenseSift`.
+    """
+    check_choice("kind of model", kind, KINDS)
+    if words is not None:
+        check_words(words)
+    name, _, aggregation = kind.rpartition("-")
+    images, target = as_list(images), pick_device(device)
+    if not images:
+        raise InputError("Give at least one image to fit on.")
+    sizes = read_all(header_size, images)
+    features = create_features(name, weights, **options)
+    place_features(features, target)
+    sizing = sizing_for(features, sizes, pixels)
+    chosen = [images[row] for row in sample_rows(len(images), features, sizing, words)]
+    return fit_on_features(
+        aggregation, features, sizing, extract(features, sizing, chosen, target), target, words, seed
+    )

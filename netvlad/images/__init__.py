@@ -1,0 +1,1 @@
+"""Find, decode, resize and batch. Nothing else opens an image."""

@@ -1,0 +1,72 @@
+"""Decode on threads, batch by shape, and hand results back in order."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from netvlad.devices import send
+from netvlad.images.decode import Source, UnreadableImage, decode
+from netvlad.images.sizing import Sizing
+from netvlad.images.survey import decoded_size, read_all
+from netvlad.work import in_threads, progress
+
+Result = TypeVar("Result")
+
+CPU_BATCH_PIXELS = 640_000  # activations stay in the processor's cache
+GPU_BATCH_PIXELS = 10_000_000
+WINDOW_PIXELS = 20_000_000  # decoded images held at once
+MAX_WINDOW = 512
+
+
+def batch_size(sizing: Sizing, device: torch.device) -> int:
+    return max((CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS) // sizing.pixels, 1)
+
+
+def group_by_shape(shapes: Iterable[Hashable], most: int) -> list[list[int]]:
+    """Indices, in groups of at most `most` that share a shape. Nothing is padded or squeezed to fit."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, shape in enumerate(shapes):
+        groups[shape].append(index)
+    return [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
+
+
+def map_batches(
+    function: Callable[[torch.Tensor], Iterable[Result]],
+    images: Sequence[Source],
+    sizing: Sizing,
+    device: torch.device,
+    grey: bool = False,
+    label: str = "Embedding",
+) -> Iterator[list[Result]]:
+    """Apply `function`, which turns uint8 pixels (B, H, W, C) into B results, to every image.
+
+    Yields the results of one window of images after another, in input order.
+    """
+    window = min(max(WINDOW_PIXELS // sizing.pixels, 1), MAX_WINDOW)
+    # A GPU is fed while it computes. On a CPU the two would fight for the cores, so they take turns.
+    span = window if device.type == "cpu" else max(len(images), 1)
+    decoded = (
+        pixels
+        for start in range(0, len(images), span)
+        for pixels, _ in in_threads(
+            lambda image: decode(image, sizing, grey), images[start : start + span], ahead=window
+        )
+    )
+    with progress(label, len(images)) as bar:
+        for start in range(0, len(images), window):
+            try:
+                arrays = list(islice(decoded, window))
+            except UnreadableImage:
+                read_all(decoded_size, images[start:])
+                raise
+            results: dict[int, Result] = {}
+            for rows in group_by_shape((array.shape for array in arrays), batch_size(sizing, device)):
+                pixels = send(torch.from_numpy(np.stack([arrays[row] for row in rows])), device)
+                with torch.no_grad():
+                    results.update(zip(rows, function(pixels), strict=True))
+                bar.update(len(rows))
+            yield [results[row] for row in range(len(arrays))]

@@ -1,0 +1,93 @@
+"""From a file as it really comes to upright 8-bit pixels."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from netvlad.errors import InputError, import_extra
+from netvlad.files import PathLike
+from netvlad.images.sizing import Size, Sizing
+
+Source = PathLike | bytes | Image.Image  # a path, a file's content, or an open image
+
+MAX_PIXELS = 120_000_000
+DRAFT_MARGIN = 1.5  # JPEG's own reduction filters crudely, so the last step is left to the resize
+DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+
+
+class UnreadableImage(InputError):
+    """The message is the image's path and the reason."""
+
+
+@cache
+def _enable_heic() -> None:
+    import_extra("pillow_heif", "heic").register_heif_opener()
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Image.Image]:
+    """The image with only its header read. Decoding errors in the block become `UnreadableImage`."""
+    if isinstance(source, Image.Image):
+        yield source
+        return
+    label = "image data" if isinstance(source, bytes) else str(source)
+    if label.lower().endswith((".heic", ".heif")):
+        _enable_heic()
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"{label}: over the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage(f"{label}: not an image") from error
+    except DECODER_ERRORS as error:
+        raise UnreadableImage(f"{label}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def upright_size(image: Image.Image) -> Size:
+    # Pillow's TIFF reader reports the turned size itself.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if turned else image.size
+
+
+def decode(source: Source, sizing: Sizing, grey: bool = False) -> tuple[np.ndarray, Size]:
+    """Pixels (H, W, 3) or (H, W, 1) as uint8, and the upright size of the original."""
+    mode = "L" if grey else "RGB"
+    with opened(source) as image:
+        original = upright_size(image)
+        size = sizing(original)
+        if image is not source:
+            stored = size if original == image.size else size[::-1]
+            image.draft(mode, (int(stored[0] * DRAFT_MARGIN), int(stored[1] * DRAFT_MARGIN)))
+        if ExifTags.Base.Orientation in image.getexif():
+            image = ImageOps.exif_transpose(image)
+        resized = _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
+    return np.atleast_3d(np.asarray(resized)), original
+
+
+def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(values.max(), 255)
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def picture(source: Source, pixels: int) -> Image.Image:
+    """An upright RGB copy of at most `pixels` pixels, with no metadata."""
+    return Image.fromarray(decode(source, Sizing(pixels, enlarge=False))[0])
+
+
+def reduced_jpeg(source: Source, pixels: int, quality: int = 85) -> bytes:
+    buffer = io.BytesIO()
+    picture(source, pixels).save(buffer, "JPEG", quality=quality)
+    return buffer.getvalue()

@@ -1,0 +1,111 @@
+"""Learn about many images at once: which are damaged, how large they are, and which are the same."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from netvlad.errors import InputError, listing
+from netvlad.files import write_text
+from netvlad.images.decode import Source, UnreadableImage, opened, upright_size
+from netvlad.images.sizing import Size
+from netvlad.work import in_threads, progress
+
+log = logging.getLogger(__name__)
+
+MOST_NAMED = 1000
+Fact = TypeVar("Fact")
+DIGEST = np.dtype("V12")
+GROUP = 32  # images a task: reading one header costs less than handing it to a thread
+
+
+class DamagedImages(InputError):
+    def __init__(self, reasons: Sequence[str]) -> None:
+        super().__init__(
+            f"Cannot read {len(reasons)} of the images. Repair or remove them, or leave them out with "
+            f"--skip-damaged (skip_damaged=true among overrides):{listing(reasons, MOST_NAMED)}"
+        )
+
+
+def survey(
+    read: Callable[[Source], Fact], images: Sequence[Source]
+) -> tuple[dict[int, Fact], dict[int, str]]:
+    """By index: what `read` gives for the sound images, and what is wrong with the others."""
+    facts: dict[int, Fact] = {}
+    damage: dict[int, str] = {}
+
+    def read_group(start: int) -> int:
+        group = images[start : start + GROUP]
+        for index, image in enumerate(group, start):
+            try:
+                facts[index] = read(image)
+            except UnreadableImage as error:
+                damage[index] = str(error)
+        return len(group)
+
+    with progress("Checking", len(images)) as bar:
+        for count in in_threads(read_group, range(0, len(images), GROUP)):
+            bar.update(count)
+    return dict(sorted(facts.items())), dict(sorted(damage.items()))
+
+
+def sound_images(
+    read: Callable[[Source], Fact], images: Sequence[Source], skip: bool = False, record: Path | None = None
+) -> dict[int, Fact]:
+    """By index, what `read` gives. Damaged images are all named: in an error, or with `skip` in a warning.
+
+    Skipped ones are also added to the file `record`.
+    """
+    facts, damage = survey(read, images)
+    if damage and read is not decoded_size:
+        damage = survey(decoded_size, images)[1] | damage
+    reasons = [damage[index] for index in sorted(damage)]
+    if damage and not (skip and facts):
+        raise DamagedImages(reasons)
+    if damage:
+        log.warning("Skipping %d damaged images:%s", len(reasons), listing(reasons, MOST_NAMED))
+        if record:
+            earlier = record.read_text(encoding="utf-8").splitlines() if record.exists() else []
+            write_text(record, "".join(f"{line}\n" for line in dict.fromkeys(earlier + reasons)))
+    return {index: fact for index, fact in facts.items() if index not in damage}
+
+
+def read_all(read: Callable[[Source], Fact], images: Sequence[Source]) -> list[Fact]:
+    return list(sound_images(read, images).values())
+
+
+def header_size(source: Source) -> Size:
+    with opened(source) as image:
+        return upright_size(image)
+
+
+def decoded_size(source: Source) -> Size:
+    """The size, after the cheapest decode that still notices a cut-off file."""
+    with opened(source) as image:
+        size = upright_size(image)
+        if image is not source:
+            image.draft("L", (1, 1))
+            image.load()
+        return size
+
+
+def digest(source: Source) -> bytes:
+    """An image's identity: a hash of its file, or of its pixels if it has none."""
+    if isinstance(source, Image.Image):
+        content = source.tobytes()
+    elif isinstance(source, bytes):
+        content = source
+    else:
+        try:
+            content = Path(source).read_bytes()
+        except OSError as error:
+            raise UnreadableImage(f"{source}: {error.strerror}") from error
+    return hashlib.sha256(content).digest()[: DIGEST.itemsize]
+
+
+def digests(images: Sequence[Source]) -> np.ndarray:
+    return np.array(read_all(digest, images), DIGEST)

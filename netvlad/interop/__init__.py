@@ -1,0 +1,1 @@
+"""Files for other tools: embeddings, ONNX, and the weights of other NetVLAD code."""

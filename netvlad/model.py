@@ -1,0 +1,244 @@
+"""Sizing, local features, aggregation and whitening as one object that embeds, saves and loads."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from netvlad.aggregation import VLAD, Bag, BagOfWords, NetVLAD, ResidualSum
+from netvlad.devices import pick_device, pick_dtype
+from netvlad.errors import InputError
+from netvlad.features.backbone import Backbone
+from netvlad.features.dense_sift import DenseSift
+from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
+from netvlad.features.sift import Sift
+from netvlad.files import PathLike, open_arrays, write_arrays
+from netvlad.images.batches import map_batches
+from netvlad.images.decode import Source
+from netvlad.images.sizing import Sizing
+from netvlad.images.survey import DIGEST
+from netvlad.whitening import Whitening
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+Result = TypeVar("Result")
+Images = Source | Iterable[Source]
+Encoded = np.ndarray | list[Bag]  # unit vectors (n, d), or one bag of words an image
+
+FORMAT_VERSION = 1
+EXTRACTORS: dict[str, Any] = {"backbone": Backbone, "sift": Sift, "dense-sift": DenseSift}
+AGGREGATORS: dict[str, Any] = {"netvlad": NetVLAD, "vlad": VLAD, "bow": BagOfWords}
+
+
+@dataclass
+class Notes:
+    """What a model knows besides how to embed. None of it enters the fingerprint."""
+
+    threshold: float | None = None  # a best score below this means "unknown place"
+    precision: float | None = None  # what the threshold was calibrated for
+    float32: bool = False  # "auto" precision means float32, to match vectors from the tool it came from
+    trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, DIGEST))  # digests of the images
+
+
+class Model(nn.Module):
+    def __init__(
+        self,
+        sizing: Sizing,
+        features: Extractor,
+        aggregation: ResidualSum | BagOfWords,
+        whitening: Whitening | None = None,
+    ) -> None:
+        super().__init__()
+        self.sizing, self.features, self.aggregation, self.whitening = (
+            sizing,
+            features,
+            aggregation,
+            whitening,
+        )
+        self.notes = Notes()
+        self.stored_fingerprint: str | None = None
+
+    def place(self, device: str | torch.device = "auto", precision: str = "auto") -> "Model":
+        """Move to a device, and choose the backbone's precision."""
+        self.to(pick_device(device))
+        exact = self.notes.float32 and precision == "auto"
+        place_features(self.features, self.device, "float32" if exact else precision)
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.aggregation.parameters(), self.aggregation.buffers())).device
+
+    @property
+    def dim(self) -> int:
+        """The length of a descriptor, or the number of words."""
+        return (self.whitening or self.aggregation).output_dim
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.aggregation, BagOfWords)
+
+    @property
+    def method(self) -> str:
+        """Its name in results: netvlad, vlad, bow, sift-vlad and so on."""
+        features, aggregation = _kind(self.features, EXTRACTORS), _kind(self.aggregation, AGGREGATORS)
+        return aggregation if features == "backbone" else f"{features}-{aggregation}"
+
+    def embed(self, images: Images) -> "np.ndarray | csr_array":
+        """Paths or PIL images to float32 unit rows (n, d). A bag-of-words model gives a sparse array."""
+        encoded = self.encode(images)
+        return encoded if isinstance(encoded, np.ndarray) else histograms(encoded, self.dim)
+
+    def encode(self, images: Images, query: bool = False) -> Encoded:
+        """What an index stores for the images, or with `query` what it is asked with."""
+        images = as_list(images)
+        if self.is_sparse:
+            return [bag for window in self.stream(images, query) for bag in window]
+        vectors, start = np.empty((len(images), self.dim), np.float32), 0
+        for window in self.stream(images):
+            vectors[start : start + len(window)] = window
+            start += len(window)
+        return vectors
+
+    def stream(self, images: Sequence[Source], query: bool = False) -> Iterator[Encoded]:
+        """`encode`, a few hundred images at a time."""
+        return map(self.finish, self.map_features(lambda features: self.aggregate(features, query), images))
+
+    def map_features(
+        self, function: Callable[[LocalFeatures], Iterable[Result]], images: Sequence[Source]
+    ) -> Iterator[list[Result]]:
+        """`map_batches` on local features in place of pixels."""
+        return map_batches(
+            lambda pixels: function(self.features(pixels)),
+            images,
+            self.sizing,
+            self.device,
+            self.features.grey,
+        )
+
+    def aggregate(self, features: LocalFeatures, query: bool = False) -> Iterable[Any]:
+        if isinstance(self.aggregation, BagOfWords):
+            return self.aggregation.aggregate(features, query)
+        return self.aggregation.aggregate(features)
+
+    def aggregate_one(self, image: ImageFeatures, query: bool = False) -> Any:
+        descriptors, positions = image.to(self.device)
+        return next(iter(self.aggregate(LocalFeatures(descriptors[None], positions[None]), query)))
+
+    @torch.no_grad()
+    def finish(self, aggregated: Sequence[Any]) -> Encoded:
+        """Whiten what `aggregate` gave. Many images at once cost little more than one."""
+        if self.is_sparse:
+            return list(aggregated)
+        vectors = torch.stack(list(aggregated))
+        vectors = (self.whitening(vectors) if self.whitening else vectors).cpu()
+        if not vectors.sum().isfinite():
+            raise InputError(
+                "The model gave values that are not finite. Fit it first, or use precision float32."
+            )
+        return vectors.numpy()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Uint8 pixels (B, H, W, C), already sized, to unit vectors (B, d). For dense models."""
+        vectors = self.aggregation.aggregate(self.features(pixels))
+        return self.whitening(vectors) if self.whitening else vectors
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two models exactly when their embeddings can be compared."""
+        return self.stored_fingerprint or _fingerprint(self._config(), self._arrays())
+
+    def save(self, path: PathLike) -> None:
+        write_arrays(path, "model", FORMAT_VERSION, *self.pack())
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The header and the arrays of a model file."""
+        config, arrays = self._config(), self._arrays()
+        notes = {name: value for name, value in vars(self.notes).items() if name != "trained_on"}
+        header = config | {"fingerprint": _fingerprint(config, arrays), "notes": notes}
+        return header, arrays | {"trained_on": self.notes.trained_on.view(np.uint8)}
+
+    def _config(self) -> dict[str, Any]:
+        return {
+            "sizing": asdict(self.sizing),
+            "features": {"kind": _kind(self.features, EXTRACTORS), "args": self.features.config},
+            "aggregation": {"kind": _kind(self.aggregation, AGGREGATORS), "args": self.aggregation.config},
+            "whitening": self.whitening.config if self.whitening else None,
+        }
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().contiguous().numpy() for name, tensor in self.state_dict().items()}
+
+
+def load(path: PathLike, device: str | torch.device = "auto", precision: str = "auto") -> Model:
+    """Open a model file, on CUDA if there is one. `precision="float32"` turns 16-bit arithmetic off."""
+    header, file = open_arrays(path, "model", FORMAT_VERSION)
+    return unpack(header, file.get_tensor, path).place(device, precision)
+
+
+def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: PathLike) -> Model:
+    """The inverse of `Model.pack`."""
+    try:
+        features, aggregation = header["features"], header["aggregation"]
+        model = Model(
+            Sizing(**header["sizing"]),
+            EXTRACTORS[features["kind"]](**features["args"]),
+            AGGREGATORS[aggregation["kind"]](**aggregation["args"]),
+            header["whitening"] and Whitening(**header["whitening"]),
+        )
+        model.load_state_dict(
+            {name: torch.from_numpy(read(name)) for name in model.state_dict()}, assign=True
+        )
+        model.notes = Notes(**header["notes"], trained_on=read("trained_on").view(DIGEST))
+        model.stored_fingerprint = header["fingerprint"]
+    except Exception as error:  # any field of a damaged header can be wrong
+        raise InputError(f"{path} is damaged ({error!r}). Copy it again or make it anew.") from error
+    return model
+
+
+def place_features(features: Extractor, device: torch.device, precision: str = "auto") -> None:
+    features.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    dtype = pick_dtype(device, precision)
+    if isinstance(features, Backbone):
+        features.compute_dtype = dtype
+
+
+def as_list(images: Images) -> list[Source]:
+    return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
+
+
+def take(encoded: Encoded, rows: np.ndarray) -> Encoded:
+    return encoded[rows] if isinstance(encoded, np.ndarray) else [encoded[row] for row in rows]
+
+
+def histograms(bags: Sequence[Bag], words: int) -> "csr_array":
+    """Word counts (n, words) as unit rows, with no idf."""
+    from scipy.sparse import csr_array
+
+    weights = [np.zeros(0, np.float32), *(bag.counts / np.linalg.norm(bag.counts) for bag in bags)]
+    columns = [np.zeros(0, np.int32), *(bag.words for bag in bags)]
+    offsets = np.cumsum([len(row) for row in columns])
+    return csr_array((np.concatenate(weights), np.concatenate(columns), offsets), shape=(len(bags), words))
+
+
+def _kind(part: nn.Module, kinds: dict[str, Any]) -> str:
+    return next(name for name, kind in kinds.items() if isinstance(part, kind))
+
+
+def _fingerprint(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+    """The pretrained copy of the top, and where it starts, change no embedding."""
+    args = {key: value for key, value in config["features"]["args"].items() if key != "first_trained"}
+    digest = hashlib.sha256(json.dumps(config | {"features": args}, sort_keys=True).encode())
+    for name in sorted(arrays):
+        if not name.startswith("features.pretrained."):
+            digest.update(arrays[name])
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Images with positions and roles, one reader a format."""

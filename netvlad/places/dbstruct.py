@@ -1,0 +1,76 @@
+"""The NetVLAD authors' Pittsburgh and Tokyo splits, from their dbStruct files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netvlad.errors import InputError
+from netvlad.files import PathLike
+from netvlad.images.find import absolute
+from netvlad.places.geography import on_the_ground
+from netvlad.places.places import SPLITS, Places
+
+TOKYO247_VIEWS = 12
+
+
+def read_dbstruct(name: str, root: PathLike, structs: PathLike | None = None, radius: float = 25) -> Places:
+    """The splits of `name` whose .mat files are in `structs`: by default `root/datasets` or `root` itself."""
+    base = Path(absolute(root))
+    if not base.is_dir():
+        raise InputError(f"There is no folder {root}. Check data.root.")
+    folders = [Path(structs)] if structs else [base / "datasets", base]
+    present = {file.name.lower(): file for folder in folders for file in folder.glob("*.mat")}
+    wanted = {"test": "tokyo247.mat"} if name == "tokyo247" else {s: f"{name}_{s}.mat" for s in SPLITS}
+    files = {split: present[file] for split, file in wanted.items() if file in present}
+    if not files:
+        raise InputError(
+            f"Found none of {', '.join(wanted.values())} in {' or '.join(map(str, folders))}. "
+            "Put the authors' dbStruct files there, or name their folder with data.structs=DIR."
+        )
+    paths, positions, splits, is_query, dates = [], [], [], [], []
+    for split, file in files.items():
+        struct = _read_struct(file)
+        for query, names, utm, date in (
+            (False, "dbImageFns", "utmDb", "dbTimeStamp"),
+            (True, "qImageFns", "utmQ", "qTimeStamp"),
+        ):
+            found = _image_paths(base, np.atleast_1d(struct[names]).tolist(), query)
+            paths += found
+            positions.append(struct[utm].reshape(2, -1).T)
+            splits += [split] * len(found)
+            is_query += [query] * len(found)
+            dates += np.atleast_1d(struct.get(date, [])).tolist()
+    return Places(
+        np.array(paths, object),
+        on_the_ground(np.concatenate(positions)),
+        splits=np.array(splits),
+        is_query=np.array(is_query),
+        visits=np.array(dates, int) if dates else None,
+        radius=radius,
+        panoramas=np.arange(len(paths)) // TOKYO247_VIEWS if name == "tokyo247" else None,
+        other_visits_only=bool(dates),
+    )
+
+
+def _read_struct(file: Path) -> dict[str, Any]:
+    from scipy.io import loadmat
+
+    try:
+        struct = loadmat(file, squeeze_me=True)["dbStruct"]
+        fields = {field: struct[field].item() for field in struct.dtype.names}
+        return fields | {key: fields[key] for key in ("dbImageFns", "utmDb", "qImageFns", "utmQ")}
+    except Exception as error:  # scipy reports a damaged file in many ways
+        raise InputError(f"{file} is damaged or holds no dbStruct ({error!r}). Download it again.") from error
+
+
+def _image_paths(base: Path, names: list[str], query: bool) -> list[str]:
+    """The first image shows which of the usual layouts this is. Tokyo 24/7's .jpg names are .png on disk."""
+    folders = [*(["queries_real", "queries", "query"] if query else []), "images", "database", "."]
+    layouts = [(base / folder, suffix) for folder in folders for suffix in (".jpg", ".png")]
+    stems = [name.removesuffix(".jpg") for name in names]
+    usual = next(layout for layout in layouts if layout[0].is_dir())
+    folder, suffix = next(
+        (layout for layout in layouts if (layout[0] / (stems[0] + layout[1])).is_file()), usual
+    )
+    return [f"{folder}/{stem}{suffix}" for stem in stems]

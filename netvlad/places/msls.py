@@ -1,0 +1,66 @@
+"""`data=msls`: Mapillary Street-Level Sequences, with the official validation protocol."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from netvlad.errors import InputError, check_choice
+from netvlad.files import PathLike
+from netvlad.images.find import absolute
+from netvlad.places.places import Places
+
+VALIDATION_CITIES = ("cph", "sf")
+SUBTASKS = ("all", "s2w", "w2s", "o2n", "n2o", "d2n", "n2d")
+CITY_GAP = 1e6  # the files give no UTM zone, so each city gets a plane of its own
+
+
+def read_msls(
+    root: PathLike, cities: list[str] | None = None, subtask: str = "all", radius: float = 25
+) -> Places:
+    """`cities` limits the training cities. Panoramas, and queries with no right answer, are dropped."""
+    check_choice("data.subtask", subtask, SUBTASKS)
+    base = Path(absolute(root)) / "train_val"
+    present = sorted(folder.parent.name for folder in base.glob("*/database"))
+    if not present:
+        raise InputError(
+            f"There are no cities in {base}. data.root must hold train_val/CITY/{{database,query}}."
+        )
+    for city in cities or []:
+        check_choice("city", city, present)
+    rows = []
+    for number, city in enumerate(present):
+        split = "val" if city in VALIDATION_CITIES else "train"
+        if split == "val" or not cities or city in cities:
+            for role in ("database", "query"):
+                for path, east, north, heading in _read_images(base / city / role, subtask):
+                    rows.append((path, (east, north, number * CITY_GAP), split, role == "query", heading))
+    if not rows:
+        raise InputError(f"No image in {base} belongs to data.subtask={subtask}.")
+    paths, positions, splits, is_query, headings = map(np.array, zip(*rows, strict=True))
+    places = Places(paths.astype(object), positions, splits, is_query, headings=headings, radius=radius)
+    keep = ~is_query
+    keep[is_query] = places.split("all").positives > 0
+    return places[keep]
+
+
+def _read_images(folder: Path, subtask: str) -> list[tuple[str, float, float, float]]:
+    try:
+        tables = [
+            csv.DictReader((folder / f"{name}.csv").read_text(encoding="utf-8").splitlines())
+            for name in ("raw", "postprocessed", "subtask_index")
+        ]
+        return [
+            (
+                f"{folder}/images/{post['key']}.jpg",
+                float(post["easting"]),
+                float(post["northing"]),
+                float(raw["ca"]),
+            )
+            for raw, post, tasks in zip(*tables, strict=True)
+            if tasks[subtask].lower() == "true" and raw["pano"].lower() != "true"
+        ]
+    except (OSError, KeyError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot read the CSV files in {folder} ({error!r}). Unpack the metadata again."
+        ) from error

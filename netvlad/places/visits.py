@@ -1,0 +1,55 @@
+"""Which images come from the same outing."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import numpy as np
+
+from netvlad.places.places import UNKNOWN_VISIT
+
+PAUSE_SECONDS = 30 * 60
+COMPACT_DATE = re.compile(r"(19|20)\d\d((0[1-9]|1[0-2])([0-3]\d(_?\d{0,6})?)?)?")
+
+
+def visits_from_labels(labels: Sequence[object] | np.ndarray) -> np.ndarray:
+    texts = np.array(labels).astype(str)
+    return np.where(texts == "", UNKNOWN_VISIT, np.unique(texts, return_inverse=True)[1])
+
+
+def visits_from_times(texts: Sequence[str]) -> np.ndarray | None:
+    """A pause of over 30 minutes starts a new visit. Raises ValueError with a text that is no time."""
+    distinct = set(texts) - {""}
+    if not distinct:
+        return None
+    # Where no day is above 12, either reading of 01/02/2024 puts the same images on the same day.
+    day_first = any(int(found[1]) > 12 for text in distinct if (found := re.match(r"(\d\d?)\D", text)))
+    known = {text: _seconds(text, day_first) for text in distinct}
+    seconds = np.array([known.get(text, np.nan) for text in texts])
+    order = np.argsort(seconds)
+    visits = np.empty(len(texts), int)
+    visits[order] = np.cumsum(np.diff(seconds[order], prepend=-np.inf) > PAUSE_SECONDS)
+    return np.where(np.isnan(seconds), UNKNOWN_VISIT, visits)
+
+
+def _seconds(text: str, day_first: bool) -> float:
+    if COMPACT_DATE.fullmatch(text):  # any left part of YYYYMMDD_hhmmss
+        digits = text.replace("_", "")
+        text = digits + "00000101000000"[len(digits) :]
+        text = f"{text[:8]}T{text[8:]}"
+    elif re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d+)?", text):  # a clock in s, ms, us or ns
+        count = float(text.replace(",", "."))
+        while count > 1e11:
+            count /= 1000
+        return count
+    text = re.sub(r"^(\d{4})[:/.](\d\d)[:/.]", r"\1-\2-", text)  # as EXIF writes it
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        from dateutil import parser
+
+        try:
+            moment = parser.parse(text, dayfirst=day_first)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(text) from error
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

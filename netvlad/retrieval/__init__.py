@@ -1,0 +1,1 @@
+"""From descriptors to ranked matches: indexes, verification, stored maps and pairs."""

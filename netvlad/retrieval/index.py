@@ -1,0 +1,19 @@
+"""The index that suits a model."""
+
+from netvlad.model import Encoded, Model
+from netvlad.retrieval.ranking import Index
+
+
+def build_index(model: Model, encoded: Encoded | None = None) -> Index:
+    index: Index
+    if model.is_sparse:
+        from netvlad.retrieval.inverted import InvertedFile
+
+        index = InvertedFile(model.dim)
+    else:
+        from netvlad.retrieval.dense import DenseIndex
+
+        index = DenseIndex(model.device)
+    if encoded is not None:
+        index.add(encoded)
+    return index

@@ -1,0 +1,67 @@
+"""A picture of a search: each query beside each of its matches, joined by the inliers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from netvlad.errors import InputError, check_choice
+from netvlad.files import replacing
+from netvlad.images.decode import picture
+from netvlad.retrieval.map import Map, Match
+
+WIDTH, HEIGHT, CAPTION, GAP = 320, 240, 22, 12
+MAX_PANELS = 400
+MAX_LINES = 60
+PANELS_A_ROW = 3
+
+
+def check_picture(path: Path, queries: int, k: int) -> None:
+    check_choice("picture format", path.suffix.lower(), [".jpg", ".jpeg", ".png"])
+    if queries * k > MAX_PANELS:
+        raise InputError(
+            f"A picture holds up to {MAX_PANELS} matches, not {queries * k:,}. Give fewer images or a lower -k."
+        )
+
+
+def draw_matches(
+    stored: Map, queries: Mapping[str, str], results: Sequence[Sequence[Match]], path: Path
+) -> None:
+    rows: list[list[Image.Image]] = []
+    for (name, source), matches in zip(queries.items(), results, strict=True):
+        query = _fitted(source)
+        panels = [_panel(query, name, _fitted(stored.photo(match.row)), match) for match in matches]
+        panels = panels or [_panel(query, f"{name}: no match")]
+        rows += [panels[start : start + PANELS_A_ROW] for start in range(0, len(panels), PANELS_A_ROW)]
+    across, down = 2 * WIDTH + GAP, HEIGHT + CAPTION
+    sheet = Image.new("RGB", (across * max(map(len, rows)), down * len(rows)), "white")
+    for y, panels in enumerate(rows):
+        for x, panel in enumerate(panels):
+            sheet.paste(panel, (x * across, y * down))
+    with replacing(path) as scratch:
+        sheet.save(scratch)
+
+
+def _fitted(source: str | bytes) -> Image.Image:
+    return ImageOps.contain(picture(source, 4 * WIDTH * HEIGHT), (WIDTH, HEIGHT))
+
+
+def _panel(
+    query: Image.Image, name: str, photo: Image.Image | None = None, match: Match | None = None
+) -> Image.Image:
+    panel = Image.new("RGB", (2 * WIDTH, HEIGHT + CAPTION), "white")
+    panel.paste(query, (0, CAPTION))
+    draw = ImageDraw.Draw(panel)
+    draw.text((2, 5), name[-44:], "black", font_size=12)
+    if photo and match:
+        panel.paste(photo, (WIDTH, CAPTION))
+        inliers = "" if match.inliers is None else f", {match.inliers} inliers"
+        draw.text((WIDTH + 2, 5), f"{match.score:.3f}{inliers}: {match.name[-26:]}", "black", font_size=12)
+        if match.points is not None:
+            points = match.points[:: len(match.points) // MAX_LINES + 1]
+            for line in points * np.array([*query.size, *photo.size]) + np.array(
+                [0, CAPTION, WIDTH, CAPTION]
+            ):
+                draw.line(line.tolist(), "lime")
+    return panel

@@ -1,0 +1,68 @@
+"""A map's folder: the model written once, append-only segments, and a manifest replaced atomically."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from netvlad.errors import InputError
+from netvlad.files import PathLike, check_version, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Store:
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+        self.manifest = self.folder / "manifest.json"
+        self.model = self.folder / "model.safetensors"
+        self.codec = self.folder / "codec.safetensors"
+        self.lock = self.folder / ".lock"
+
+    def segment(self, number: int) -> Path:
+        return self.folder / "segments" / f"{number:06d}.safetensors"
+
+    def read(self) -> dict[str, Any] | None:
+        """The manifest, or None where a map has yet to be made."""
+        if not self.manifest.exists():
+            if (self.folder / "segments").exists():
+                raise InputError(
+                    f"The map {self.folder} is damaged: {self.manifest.name} is gone. Build it anew."
+                )
+            if self.folder.is_file() or (any(self.folder.glob("[!.]*")) and not self.lock.exists()):
+                raise InputError(f"{self.folder} exists and is not a map. Name a map, or a new folder.")
+            return None
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+            version = int(manifest["version"])
+            state = {key: manifest[key] for key in ("fingerprint", "segments", "compressed")}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.manifest} is damaged. Copy the map again or build it anew.") from error
+        check_version(self.manifest, version, FORMAT_VERSION)
+        return state
+
+    def commit(self, fingerprint: str, segments: int, compressed: bool) -> None:
+        """Segments beyond this count, left by a writer that was killed, are ignored and later replaced."""
+        state = {"fingerprint": fingerprint, "segments": segments, "compressed": compressed}
+        write_json(self.manifest, {"format": "netvlad.map", "version": FORMAT_VERSION, **state})
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Writers take turns. Readers need no lock."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.lock)
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            log.info("Waiting for another process that is writing to %s", self.folder)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,73 @@
+"""From the trunk cache to descriptors and to training batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netvlad.devices import send
+from netvlad.images.batches import batch_size, group_by_shape
+from netvlad.training import ranks
+from netvlad.training.cache import TrunkCache
+from netvlad.training.mining import Plan
+from netvlad.work import in_threads, progress
+
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
+
+PREFETCHED = 4
+
+
+class Batch(NamedTuple):
+    groups: list[Tensor]  # from the cache, one for each image size; the indices count through them in order
+    anchors: Tensor
+    positives: Tensor
+    negatives: Tensor
+
+
+class Feeder:
+    def __init__(self, cache: TrunkCache) -> None:
+        self.cache, self.device = cache, cache.device
+
+    def _ahead(self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
+        return in_threads(load, items, PREFETCHED, PREFETCHED) if self.cache.feeds_a_gpu else map(load, items)
+
+    def _read(self, images: np.ndarray) -> Tensor:
+        return send(self.cache.read(images.tolist()), self.device)
+
+    def _groups(self, images: np.ndarray, most: int) -> list[list[int]]:
+        return group_by_shape((self.cache.sizes[image] for image in images), most)
+
+    def batches(self, plans: Iterable[Plan]) -> Iterator[Batch]:
+        def load(plan: Plan) -> Batch:
+            groups = self._groups(plan.images, len(plan.images))
+            order = np.concatenate(groups)
+            place = np.argsort(order)
+            roles = place[plan.anchors], place[plan.positives], plan.negatives[:, order]
+            on_device = (send(torch.from_numpy(role), self.device) for role in roles)
+            return Batch([self._read(plan.images[group]) for group in groups], *on_device)
+
+        return self._ahead(load, plans)
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Tensor], Tensor], images: np.ndarray, label: str) -> Tensor:
+        """`function` of each image's trunk output, in order, with the work shared between ranks."""
+
+        def compute(mine: np.ndarray) -> Tensor:
+            groups = self._groups(mine, 2 * batch_size(self.cache.sizing, self.device))
+            results = None
+            with progress(label, len(mine)) as bar:
+                for group, batch in zip(
+                    groups, self._ahead(lambda group: self._read(mine[group]), groups), strict=True
+                ):
+                    values = function(self.cache.hidden(batch))
+                    if results is None:
+                        results = values.new_empty(len(mine), *values.shape[1:])
+                    results[send(torch.tensor(group), self.device)] = values
+                    bar.update(len(group))
+            assert results is not None
+            return results
+
+        return ranks.share(compute, images)

@@ -1,0 +1,94 @@
+"""A whole training run: fit, restore the best epoch, whiten, calibrate and save."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger
+
+from netvlad.devices import PRECISIONS, pick_device, pick_dtype
+from netvlad.errors import InputError, check_choice
+from netvlad.evaluation.compare import judge
+from netvlad.evaluation.recall import Outcome
+from netvlad.evaluation.unknown import calibrate
+from netvlad.training import ranks
+from netvlad.training.checkpoint import Checkpoint
+from netvlad.training.module import CHECKPOINT_FILE, MODEL_FILE, Job, Training
+from netvlad.whitening import MAX_SAMPLES, Whitening, spread
+
+log = logging.getLogger(__name__)
+
+LIGHTNING_PRECISIONS = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
+SPELLINGS = {"32": "float32", "bf16": "bfloat16", "16": "float16", **LIGHTNING_PRECISIONS}
+
+
+def create_trainer(options: dict[str, Any], logger: Logger) -> tuple[pl.Trainer, str]:
+    """A trainer from the `trainer.*` options, and the precision that it computes in."""
+    check_choice("trainer.accelerator", options["accelerator"], ["auto", "cpu", "cuda", "gpu"])
+    device = pick_device(options["accelerator"].replace("gpu", "cuda"))
+    asked = str(options["precision"])
+    dtype = pick_dtype(device, SPELLINGS.get(asked, asked))
+    precision, name = next(pair for pair in LIGHTNING_PRECISIONS.items() if PRECISIONS[pair[1]] == dtype)
+    ours = {"accelerator": device.type, "precision": precision, "logger": logger}
+    unused = [
+        "enable_checkpointing",
+        "enable_progress_bar",
+        "enable_model_summary",
+        "use_distributed_sampler",
+    ]
+    try:
+        return pl.Trainer(**options | ours | dict.fromkeys(unused, False)), name
+    except Exception as error:  # Lightning checks its arguments with several types
+        raise InputError(f"Lightning refuses the trainer options: {error}") from error
+
+
+def prepare(job: Job, resume: bool) -> Training:
+    path = job.folder / CHECKPOINT_FILE
+    return Training(job, Checkpoint.load(path) if resume and path.exists() else Checkpoint())
+
+
+def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precision: float) -> Outcome | None:
+    """Leaves the finished model on disk. The first rank gets its outcome on the validation split."""
+    job, model = training.job, training.job.model
+    device = trainer.strategy.root_device
+    model.place("cpu", "float32")  # Lightning moves it, once each process has its device
+    training.backbone.compute_dtype = PRECISIONS[precision]
+    trainer.fit_loop.max_epochs = (
+        0 if training.out_of_patience else max(job.epochs - training.state.epochs, 0)
+    )
+    try:
+        trainer.fit(training)
+        model.place(device, precision)
+        training.load_state_dict(training.state.best_weights, strict=False)
+        descriptors = training.feeder.map(training.describe, training.val_images, "Validating")
+        settings = job.settings.whitening
+        if settings.enabled:
+            count = len(job.train.database if settings.database_only else job.train.paths)
+            sample = training.feeder.map(training.describe, np.array(spread(count, MAX_SAMPLES)), "Whitening")
+        ranks.wait_for_all()
+    finally:
+        if hasattr(training, "feeder"):
+            training.feeder.cache.close()
+    if ranks.rank() != 0:
+        return None
+    if settings.enabled:
+        model.whitening = Whitening.fit(sample, settings.dim, settings.shrinkage)
+    encoded = model.finish(list(descriptors))
+    calibrate(model, job.val, encoded, unknown_precision)
+    model.save(job.folder / MODEL_FILE)
+    outcome = judge(model, job.val, encoded)
+    log.info(
+        "Saved epoch %d%s as %s: validation R@1 %.1f, R@5 %.1f",
+        training.state.best_epoch,
+        ", whitened," * settings.enabled,
+        job.folder / MODEL_FILE,
+        outcome.recall(1),
+        outcome.recall(5),
+    )
+    if training.diverged:
+        raise InputError(
+            f"The loss stopped being finite in epoch {training.state.epochs + 1}. The best model so far is kept "
+            f"in {job.folder / MODEL_FILE}. Lower recipe.learning_rate, or set trainer.precision=float32."
+        )
+    return outcome
