@@ -3,7 +3,7 @@ defaults:
   - data: demo
 
 model: ??? # the threshold is written into this file; its embeddings do not change
-unknown_precision: 0.9 # the share of accepted matches that should be right
+unknown_precision: 0.8 # the share of accepted matches that should be right
 split: val
 output_dir: null
 device: auto

@@ -13,7 +13,7 @@ resume: null # the output_dir of a run to go on with
 model: null # a model file to fine-tune, in place of backbone.name and k-means
 seed: 0
 skip_damaged: false # leave out unreadable images, and list them in skipped.txt
-unknown_precision: 0.9 # what the "unknown place" threshold is calibrated for
+unknown_precision: 0.8 # what the "unknown place" threshold is calibrated for
 
 trainer: # Lightning's; add any other with +trainer.NAME=VALUE
   max_epochs: ${recipe.epochs}

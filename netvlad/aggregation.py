@@ -87,11 +87,7 @@ class NetVLAD(ResidualSum):
 
     @torch.no_grad()
     def initialise(
-        self,
-        descriptors: Tensor,
-        form: Literal["cosine", "distance"] = "cosine",
-        ratio: float = 100,
-        seed: int = 0,
+        self, descriptors: Tensor, form: Literal["cosine", "distance"] = "cosine", ratio: float = 100, seed: int = 0
     ) -> None:
         """Start from k-means on descriptors (N, D), so sharp that the best word outweighs the next `ratio` times.
 
@@ -133,9 +129,7 @@ class BagOfWords(nn.Module):
     their `query_words` nearest words.
     """
 
-    def __init__(
-        self, sizes: Sequence[int], dim: int, signatures: bool = False, query_words: int = 1
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], dim: int, signatures: bool = False, query_words: int = 1) -> None:
         super().__init__()
         self.config = {"sizes": list(sizes), "dim": dim, "signatures": signatures, "query_words": query_words}
         self.vocabulary = Vocabulary(sizes, dim)

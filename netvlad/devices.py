@@ -1,5 +1,9 @@
 """Which device computes, and in what precision."""
 
+import ctypes
+import platform
+from functools import cache
+
 import torch
 
 from netvlad.errors import InputError, check_choice
@@ -34,6 +38,15 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """By default glibc unmaps each freed activation, and faulting the next one in costs a CPU a fifth of its time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 64 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -24,6 +24,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"This needs {module}. In the netvlad checkout, run: pip install '.[{extra}]'"
-        ) from error
+        raise InputError(f"This needs {module}. In the netvlad checkout, run: pip install '.[{extra}]'") from error

@@ -50,10 +50,7 @@ def write_csv(path: PathLike, rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows(
-            [
-                f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
-                for cell in row
-            ]
+            [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
             for row in rows
         )
 
@@ -65,9 +62,7 @@ def write_arrays(
     metadata = {"format": f"netvlad.{kind}", "version": str(version), "header": json.dumps(header)}
     with replacing(path) as scratch:
         try:
-            save_file(
-                {name: np.asarray(array, order="C") for name, array in arrays.items()}, scratch, metadata
-            )
+            save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, scratch, metadata)
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
 

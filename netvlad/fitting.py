@@ -14,7 +14,6 @@ from netvlad.features.dense_sift import DenseSift
 from netvlad.features.local import Extractor, ImageFeatures
 from netvlad.features.pretrained import PRESETS, create_backbone
 from netvlad.features.sift import SIFT_PIXELS, Sift
-from netvlad.images.batches import map_batches
 from netvlad.images.decode import Source
 from netvlad.images.sizing import Size, Sizing
 from netvlad.images.survey import header_size, read_all
@@ -27,7 +26,7 @@ KINDS = [f"{features}-{aggregation}" for features in FEATURES for aggregation in
 
 MIN_PIXELS, MAX_PIXELS = 128 * 96, 640 * 480
 SAMPLE_VALUES = 2**28  # numbers in the descriptors that a vocabulary is learned from, by default
-VLAD_WORDS = {"backbone": 64, "sift": 128}
+VLAD_WORDS = 128
 FEATURES_A_WORD = 8
 MIN_WHITENED = 100  # images
 
@@ -46,14 +45,8 @@ def sample_rows(images: int, features: Extractor, sizing: Sizing, words: int | N
     return spread(images, max(SAMPLE_VALUES // features.dim, FEATURES_A_WORD * (words or 0)) // each + 1)
 
 
-def extract(
-    features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device
-) -> list[ImageFeatures]:
-    def on_host(pixels: torch.Tensor) -> list[ImageFeatures]:
-        return [image.to("cpu") for image in features(pixels).split()]
-
-    windows = map_batches(on_host, images, sizing, device, features.grey, "Local features")
-    return [image for window in windows for image in window]
+def extract(features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device) -> list[ImageFeatures]:
+    return [image.to("cpu") for image in features.each(images, sizing, device)]
 
 
 def draw_descriptors(sample: Sequence[ImageFeatures], most: int, seed: int = 0) -> torch.Tensor:
@@ -81,12 +74,10 @@ def fit_on_features(
     if aggregation == "bow":
         descriptors = draw_descriptors(sample, max(10**6, FEATURES_A_WORD * (words or 0)), seed)
         words = words or max(len(descriptors) // FEATURES_A_WORD, 1)
-        options: dict[str, Any] = {"query_words": 3} if learned else {"signatures": True, "query_words": 3}
+        options: dict[str, Any] = {"query_words": 3} if learned else {"signatures": True, "query_words": 5}
         return Model(sizing, features, BagOfWords.fit(descriptors, words, seed, **options)).to(device)
     descriptors = draw_descriptors(sample, max(50_000, 100 * (words or 0)), seed)
-    words = words or min(
-        VLAD_WORDS["backbone" if learned else "sift"], len(descriptors) // FEATURES_A_WORD + 1
-    )
+    words = words or min(VLAD_WORDS, len(descriptors) // FEATURES_A_WORD + 1)
     model = Model(sizing, features, VLAD.fit(descriptors, words, seed)).to(device)
     if len(sample) >= MIN_WHITENED:
         images = [sample[row] for row in spread(len(sample), 2000)]

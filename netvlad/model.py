@@ -14,14 +14,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from netvlad.aggregation import VLAD, Bag, BagOfWords, NetVLAD, ResidualSum
-from netvlad.devices import pick_device, pick_dtype
+from netvlad.devices import pick_device, pick_dtype, reuse_freed_memory
 from netvlad.errors import InputError
 from netvlad.features.backbone import Backbone
 from netvlad.features.dense_sift import DenseSift
 from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
 from netvlad.features.sift import Sift
 from netvlad.files import PathLike, open_arrays, write_arrays
-from netvlad.images.batches import map_batches
 from netvlad.images.decode import Source
 from netvlad.images.sizing import Sizing
 from netvlad.images.survey import DIGEST
@@ -58,12 +57,7 @@ class Model(nn.Module):
         whitening: Whitening | None = None,
     ) -> None:
         super().__init__()
-        self.sizing, self.features, self.aggregation, self.whitening = (
-            sizing,
-            features,
-            aggregation,
-            whitening,
-        )
+        self.sizing, self.features, self.aggregation, self.whitening = (sizing, features, aggregation, whitening)
         self.notes = Notes()
         self.stored_fingerprint: str | None = None
 
@@ -116,14 +110,7 @@ class Model(nn.Module):
     def map_features(
         self, function: Callable[[LocalFeatures], Iterable[Result]], images: Sequence[Source]
     ) -> Iterator[list[Result]]:
-        """`map_batches` on local features in place of pixels."""
-        return map_batches(
-            lambda pixels: function(self.features(pixels)),
-            images,
-            self.sizing,
-            self.device,
-            self.features.grey,
-        )
+        return self.features.map(function, images, self.sizing, self.device)
 
     def aggregate(self, features: LocalFeatures, query: bool = False) -> Iterable[Any]:
         if isinstance(self.aggregation, BagOfWords):
@@ -142,13 +129,12 @@ class Model(nn.Module):
         vectors = torch.stack(list(aggregated))
         vectors = (self.whitening(vectors) if self.whitening else vectors).cpu()
         if not vectors.sum().isfinite():
-            raise InputError(
-                "The model gave values that are not finite. Fit it first, or use precision float32."
-            )
+            raise InputError("The model gave values that are not finite. Fit it first, or use precision float32.")
         return vectors.numpy()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Uint8 pixels (B, H, W, C), already sized, to unit vectors (B, d). For dense models."""
+        assert isinstance(self.aggregation, ResidualSum)
         vectors = self.aggregation.aggregate(self.features(pixels))
         return self.whitening(vectors) if self.whitening else vectors
 
@@ -195,9 +181,7 @@ def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: Path
             AGGREGATORS[aggregation["kind"]](**aggregation["args"]),
             header["whitening"] and Whitening(**header["whitening"]),
         )
-        model.load_state_dict(
-            {name: torch.from_numpy(read(name)) for name in model.state_dict()}, assign=True
-        )
+        model.load_state_dict({name: torch.from_numpy(read(name)) for name in model.state_dict()}, assign=True)
         model.notes = Notes(**header["notes"], trained_on=read("trained_on").view(DIGEST))
         model.stored_fingerprint = header["fingerprint"]
     except Exception as error:  # any field of a damaged header can be wrong
@@ -208,6 +192,8 @@ def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: Path
 def place_features(features: Extractor, device: torch.device, precision: str = "auto") -> None:
     features.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     dtype = pick_dtype(device, precision)
+    if device.type == "cpu":
+        reuse_freed_memory()
     if isinstance(features, Backbone):
         features.compute_dtype = dtype
 
@@ -240,5 +226,5 @@ def _fingerprint(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(json.dumps(config | {"features": args}, sort_keys=True).encode())
     for name in sorted(arrays):
         if not name.startswith("features.pretrained."):
-            digest.update(arrays[name])
+            digest.update(arrays[name].data)
     return digest.hexdigest()[:16]

@@ -55,8 +55,8 @@ class Vocabulary(nn.Module):
     def __init__(self, sizes: Sequence[int], dim: int) -> None:
         super().__init__()
         self.sizes = list(sizes)
-        self.centres = nn.Buffer(torch.empty(sum(sizes), dim))
-        self.parents = nn.Buffer(torch.empty(sum(sizes), dtype=torch.int32))
+        self.centres: Tensor = nn.Buffer(torch.empty(sum(sizes), dim))
+        self.parents: Tensor = nn.Buffer(torch.empty(sum(sizes), dtype=torch.int32))
 
     @classmethod
     def fit(cls, descriptors: Tensor, words: int, seed: int = 0, flat: bool | None = None) -> "Vocabulary":

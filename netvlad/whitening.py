@@ -22,10 +22,10 @@ class Whitening(nn.Module):
         self.config = {"dim": dim, "rank": rank, "project": project}
         self.project = project
         self.output_dim = rank if project else dim
-        self.mean = nn.Buffer(torch.zeros(dim))
-        self.directions = nn.Buffer(torch.empty(rank, dim))
-        self.scales = nn.Buffer(torch.ones(rank))
-        self.bias = nn.Buffer(torch.zeros(rank))  # imported weights have this in place of a mean
+        self.mean: Tensor = nn.Buffer(torch.zeros(dim))
+        self.directions: Tensor = nn.Buffer(torch.empty(rank, dim))
+        self.scales: Tensor = nn.Buffer(torch.ones(rank))
+        self.bias: Tensor = nn.Buffer(torch.zeros(rank))  # imported weights have this in place of a mean
 
     @classmethod
     def fit(cls, descriptors: Tensor, dim: int | None = None, shrinkage: float = 1.0) -> "Whitening":

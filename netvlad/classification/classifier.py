@@ -27,9 +27,7 @@ def pyramid(words: torch.Tensor, positions: torch.Tensor, vocabulary: int, level
     for level in range(levels + 1):
         side = 2**level
         column, row = (positions * side).long().clamp(0, side - 1).T
-        counts = torch.bincount(
-            (row * side + column) * vocabulary + words, minlength=side * side * vocabulary
-        )
+        counts = torch.bincount((row * side + column) * vocabulary + words, minlength=side * side * vocabulary)
         parts.append(counts / 2 ** (levels - max(level, 1) + 1))
     return torch.cat(parts) / max(len(words), 1)
 
@@ -44,9 +42,7 @@ class Describer:
 
     @property
     def dim(self) -> int:
-        return self.model.dim * (
-            sum(4**level for level in range(self.levels + 1)) if self.model.is_sparse else 1
-        )
+        return self.model.dim * (sum(4**level for level in range(self.levels + 1)) if self.model.is_sparse else 1)
 
     @torch.no_grad()
     def from_features(self, images: Sequence[ImageFeatures]) -> np.ndarray:
@@ -72,14 +68,8 @@ class Classifier:
     def predict(self, images: Images) -> list[str]:
         """The class of each path or PIL image."""
         images = as_list(images)
-        parts = (
-            images[start : start + LABELLED_AT_ONCE] for start in range(0, len(images), LABELLED_AT_ONCE)
-        )
-        return [
-            self.classes[label]
-            for part in parts
-            for label in self.svm.predict(self.describer.from_images(part))
-        ]
+        parts = (images[start : start + LABELLED_AT_ONCE] for start in range(0, len(images), LABELLED_AT_ONCE))
+        return [self.classes[label] for part in parts for label in self.svm.predict(self.describer.from_images(part))]
 
     def save(self, path: PathLike) -> None:
         model, arrays = self.describer.model.pack()

@@ -33,9 +33,7 @@ def _read_classes(folder: Path) -> dict[str, list[str]]:
     used = {path for paths in classes.values() for path in paths}
     files = [*entries, *(path for name in classes for path in sorted((folder / name).glob("[!.]*")))]
     if stray := [path for path in files if path.is_file() and absolute(path) not in used]:
-        log.warning(
-            "Ignored %d stray files, which are not images or are in no class:%s", len(stray), listing(stray)
-        )
+        log.warning("Ignored %d stray files, which are not images or are in no class:%s", len(stray), listing(stray))
     return classes
 
 
@@ -45,9 +43,7 @@ def _labelled(folders: dict[str, list[str]], classes: list[str]) -> Labelled:
     return Labelled(np.array(paths, object), labels)
 
 
-def read_sets(
-    train: Path, test: Path | None, holdout: float, seed: int
-) -> tuple[list[str], Labelled, Labelled]:
+def read_sets(train: Path, test: Path | None, holdout: float, seed: int) -> tuple[list[str], Labelled, Labelled]:
     """The classes, and the training and test images. With no `test`, a share of each class is held out."""
     folders = _read_classes(train)
     classes = list(folders)
@@ -58,24 +54,16 @@ def read_sets(
         # Copies of one image would otherwise land on both sides.
         copies = [row for rows in duplicates(training.paths.tolist()) for row in rows[1:]]
         if copies:
-            log.warning(
-                "Left out %d copies of other images:%s", len(copies), listing(training.paths[copies].tolist())
-            )
+            log.warning("Left out %d copies of other images:%s", len(copies), listing(training.paths[copies].tolist()))
         training = training.take(np.delete(np.arange(len(training.paths)), copies))
         sizes = np.bincount(training.labels, minlength=len(classes))
         if sizes.min() < 2:
-            raise InputError(
-                f"The class {classes[sizes.argmin()]} has too few images to hold one out. Give test=DIR."
-            )
-        held = draw_each(
-            training.labels, (sizes * holdout).round().clip(1, sizes - 1), np.random.default_rng(seed)
-        )
+            raise InputError(f"The class {classes[sizes.argmin()]} has too few images to hold one out. Give test=DIR.")
+        held = draw_each(training.labels, (sizes * holdout).round().clip(1, sizes - 1), np.random.default_rng(seed))
         return classes, training.take(np.delete(np.arange(len(training.paths)), held)), training.take(held)
     tested = _read_classes(test)
     if unknown := [name for name in tested if name not in folders]:
-        raise InputError(
-            f"{test} has classes that {train} lacks. Add them there, or remove them:{listing(unknown)}"
-        )
+        raise InputError(f"{test} has classes that {train} lacks. Add them there, or remove them:{listing(unknown)}")
     testing = _labelled(tested, classes)
     paths = [*training.paths, *testing.paths]
     shared = [rows for rows in duplicates(paths) if rows[0] < len(training.paths) <= rows[-1]]
@@ -90,7 +78,5 @@ def read_sets(
 def draw_each(labels: np.ndarray, most: np.ndarray | int, random: np.random.Generator) -> np.ndarray:
     """The rows of up to `most` random images of each class."""
     limits = np.broadcast_to(most, labels.max() + 1).astype(int)
-    drawn = [
-        random.permutation(np.flatnonzero(labels == label))[:limit] for label, limit in enumerate(limits)
-    ]
+    drawn = [random.permutation(np.flatnonzero(labels == label))[:limit] for label, limit in enumerate(limits)]
     return np.sort(np.concatenate(drawn))

@@ -55,9 +55,7 @@ class Experiment:
 
     def fit_describer(self, words: int) -> Describer:
         """The vocabulary comes from training images only."""
-        sample = self.hold(
-            self.train.paths[sample_rows(len(self.train.paths), self.features, self.sizing)].tolist()
-        )
+        sample = self.hold(self.train.paths[sample_rows(len(self.train.paths), self.features, self.sizing)].tolist())
         if self.two_stage:
             detailed = (x[x.any(1)] for x, _ in sample)
             descriptors = torch.cat(
@@ -73,14 +71,13 @@ class Experiment:
         return self.describer_of(Model(self.sizing, self.features, layer).to(self.device))
 
     def describer_of(self, model: Model) -> Describer:
-        return (
-            Describer(model, self.levels, 1) if self.method == "pyramid" else Describer(model, 0, self.power)
-        )
+        return Describer(model, self.levels, 1) if self.method == "pyramid" else Describer(model, 0, self.power)
 
     def describe(self, describer: Describer, paths: np.ndarray) -> np.ndarray:
         if len(paths) * describer.dim > MAX_VALUES:
             raise InputError(
-                f"{len(paths):,} descriptors of {describer.dim:,} numbers are over the limit of 8 GB. Use fewer words or levels."
+                f"{len(paths):,} descriptors of {describer.dim:,} numbers are over the limit of 8 GB. "
+                "Use fewer words or levels."
             )
         descriptors = np.empty((len(paths), describer.dim), np.float32)
         held = np.array([path in self.held for path in paths])
@@ -111,9 +108,7 @@ class Experiment:
         with progress("Curves", repeats * (len(word_counts) + len(class_sizes)), "fit") as bar:
             for words in word_counts:
                 yield CurvePoint(
-                    "words",
-                    words,
-                    list(draws(*both(self.fit_describer(words)), np.ceil(CURVE_SHARE * sizes))),
+                    "words", words, list(draws(*both(self.fit_describer(words)), np.ceil(CURVE_SHARE * sizes)))
                 )
             described = both(describer)
             for size in class_sizes:

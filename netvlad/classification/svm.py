@@ -25,14 +25,8 @@ def intersection_map(histograms: np.ndarray) -> np.ndarray:
     logs = np.log(np.maximum(histograms, 1e-30))
     parts = []
     for frequency in (MAP_STEP * order for order in range(MAP_ORDER + 1)):
-        weights = np.sqrt(
-            histograms * ((2 if frequency else 1) * MAP_STEP * 2 / math.pi / (1 + 4 * frequency**2))
-        )
-        parts += (
-            [weights * np.cos(frequency * logs), weights * np.sin(frequency * logs)]
-            if frequency
-            else [weights]
-        )
+        weights = np.sqrt(histograms * ((2 if frequency else 1) * MAP_STEP * 2 / math.pi / (1 + 4 * frequency**2)))
+        parts += [weights * np.cos(frequency * logs), weights * np.sin(frequency * logs)] if frequency else [weights]
     return np.hstack(parts)
 
 
@@ -50,9 +44,7 @@ class Svm:
     def predict(self, descriptors: np.ndarray) -> np.ndarray:
         if self.form != "linear":
             descriptors = (
-                intersection(descriptors, self.support)
-                if self.form == "kernel"
-                else intersection_map(descriptors)
+                intersection(descriptors, self.support) if self.form == "kernel" else intersection_map(descriptors)
             )
         return (descriptors @ self.weights + self.biases).argmax(1)
 
@@ -70,24 +62,17 @@ def fit_svm(descriptors: np.ndarray, labels: np.ndarray, intersect: bool, seed: 
 
     use_kernel, classes = len(labels) <= MAX_KERNEL_IMAGES, labels.max() + 1
     if use_kernel:
-        inputs = (
-            intersection(descriptors, descriptors) if intersect else descriptors @ descriptors.T
-        ).astype(float)
+        inputs = (intersection(descriptors, descriptors) if intersect else descriptors @ descriptors.T).astype(float)
         variance = inputs.diagonal().mean() - inputs.mean()
     else:
         blocks = np.array_split(descriptors, len(labels) // 256 + 1)
-        inputs = (
-            vstack([csr_array(intersection_map(block)) for block in blocks]) if intersect else descriptors
-        )
+        inputs = vstack([csr_array(intersection_map(block)) for block in blocks]) if intersect else descriptors
         variance = (inputs * inputs).sum() / len(labels) - np.square(inputs.mean(0)).sum()
 
     def solve(rows: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
         """Weights on the columns of `inputs`, and biases."""
         weights, biases = np.zeros((inputs.shape[1], classes)), np.zeros(classes)
-        given, penalty = (
-            inputs[np.ix_(rows, rows)] if use_kernel else inputs[rows],
-            penalty / max(variance, 1e-12),
-        )
+        given, penalty = (inputs[np.ix_(rows, rows)] if use_kernel else inputs[rows], penalty / max(variance, 1e-12))
         for label in range(classes):
             if use_kernel:
                 machine = SVC(C=penalty, kernel="precomputed").fit(given, labels[rows] == label)

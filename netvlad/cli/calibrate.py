@@ -28,15 +28,11 @@ def run(config: Config) -> None:
     options = checked(CalibrateOptions, config)
     model = load(options.model, options.device)
     places = (with_roles if options.split == "all" else with_splits)(read_places(options.data))
-    (split,), _ = readable(
-        [places.split(options.split)], options.skip_damaged, options.output_dir / output.SKIPPED
-    )
+    (split,), _ = readable([places.split(options.split)], options.skip_damaged, options.output_dir / output.SKIPPED)
     encoded = encode_split(model, split)
     calibrate(model, split, encoded, options.unknown_precision)
     if model.notes.threshold is None:
-        raise InputError(
-            f"No threshold reaches unknown_precision={options.unknown_precision} here. Ask for less."
-        )
+        raise InputError(f"No threshold reaches unknown_precision={options.unknown_precision} here. Ask for less.")
     model.save(options.model)
     print(
         "Threshold {threshold:.4f}: precision {precision:.1f}% at recall {recall:.1f}%".format(

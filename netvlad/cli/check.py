@@ -11,13 +11,7 @@ from netvlad.cli.config import Config
 from netvlad.cli.data import read_places
 from netvlad.errors import InputError, listing
 from netvlad.images.survey import DamagedImages, decoded_size, survey
-from netvlad.places.check import (
-    duplicates,
-    plot_splits,
-    position_warnings,
-    quick_warnings,
-    refuse_shared_images,
-)
+from netvlad.places.check import duplicates, plot_splits, position_warnings, quick_warnings, refuse_shared_images
 from netvlad.places.places import Split
 from netvlad.places.splitting import with_splits
 from netvlad.places.table import write_table
@@ -38,9 +32,7 @@ def run(config: Config) -> None:
         print(tabulate(map(_summary, splits), "keys", floatfmt=".1f", intfmt=","))
         print(f"\nPositives and chance are for a radius of {places.radius:g} {places.unit}.")
         if unused := len(read) - sum(len(split.paths) for split in splits):
-            print(
-                f"{unused:,} images are left out, to keep splits apart and queries away from their own visit."
-            )
+            print(f"{unused:,} images are left out, to keep splits apart and queries away from their own visit.")
         notes += quick_warnings(places)
         refuse_shared_images(splits)
         for split in splits:
@@ -51,10 +43,7 @@ def run(config: Config) -> None:
         notes.append(f"{len(same)} images have duplicates:{listing(same)}")
     if damage := survey(decoded_size, read)[1]:
         faults.append(str(DamagedImages(list(damage.values()))))
-    for finding in [
-        *(f"Note: {note}" for note in dict.fromkeys(notes)),
-        *(f"Fault: {fault}" for fault in faults),
-    ]:
+    for finding in [*(f"Note: {note}" for note in dict.fromkeys(notes)), *(f"Fault: {fault}" for fault in faults)]:
         print(finding)
     output.set_aside(folder, [PLOT, output.SPLIT])
     plot_splits(places, folder / PLOT)

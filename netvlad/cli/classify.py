@@ -28,15 +28,7 @@ from netvlad.model import load, place_features
 log = logging.getLogger(__name__)
 
 CLASSIFIER, MATRIX, EXAMPLES, CURVES = "classifier.safetensors", "confusion", "confusions.png", "curves"
-RESULTS = [
-    output.METRICS,
-    CLASSIFIER,
-    f"{MATRIX}.csv",
-    f"{MATRIX}.png",
-    EXAMPLES,
-    f"{CURVES}.csv",
-    f"{CURVES}.png",
-]
+RESULTS = [output.METRICS, CLASSIFIER, f"{MATRIX}.csv", f"{MATRIX}.png", EXAMPLES, f"{CURVES}.csv", f"{CURVES}.png"]
 DEFAULT_WORDS = {"bow": 250, "pyramid": 400, "vlad": 16}
 CONFUSIONS_SHOWN = 5
 
@@ -75,19 +67,14 @@ def run(config: Config) -> None:
         train = train.take(draw_each(train.labels, options.per_class, np.random.default_rng(options.seed)))
     experiment, describer = _set_up(options, train, test, len(classes))
     train, test = experiment.train, experiment.test
-    svm = fit_svm(
-        experiment.describe(describer, train.paths), train.labels, options.method == "pyramid", options.seed
-    )
+    svm = fit_svm(experiment.describe(describer, train.paths), train.labels, options.method == "pyramid", options.seed)
     output.set_aside(folder, RESULTS)
     Classifier(describer, svm, classes).save(folder / CLASSIFIER)
     if options.curves:
         experiment.hold(test.paths.tolist())
     metrics = _report(folder, classes, test, svm.predict(experiment.describe(describer, test.paths)))
     metrics |= {"method": options.method, "train_images": len(train.paths), "test_images": len(test.paths)}
-    metrics |= {
-        "penalty": svm.penalty,
-        "cross_validated_accuracy": None if np.isnan(svm.validated) else svm.validated,
-    }
+    metrics |= {"penalty": svm.penalty, "cross_validated_accuracy": None if np.isnan(svm.validated) else svm.validated}
     write_json(folder / output.METRICS, metrics)
     if options.curves:
         word_counts = [] if options.model else options.curve_words
@@ -98,9 +85,7 @@ def run(config: Config) -> None:
     log.info("Results are in %s. Label new images with: netvlad label %s IMAGES", folder, folder / CLASSIFIER)
 
 
-def _set_up(
-    options: ClassifyOptions, train: Labelled, test: Labelled, classes: int
-) -> tuple[Experiment, Describer]:
+def _set_up(options: ClassifyOptions, train: Labelled, test: Labelled, classes: int) -> tuple[Experiment, Describer]:
     device, first_test = pick_device(options.device), len(train.paths)
     sizes = sound_images(
         decoded_size, [*train.paths, *test.paths], options.skip_damaged, options.output_dir / output.SKIPPED
@@ -119,9 +104,7 @@ def _set_up(
         place_features(features, device)
         sizing = sizing_for(features, list(sizes.values())[: len(train.paths)], options.backbone.pixels)
     if model and options.method == "pyramid" and not model.is_sparse:
-        raise InputError(
-            f"method=pyramid needs visual words, and {options.model} gives vectors. Use method=vlad."
-        )
+        raise InputError(f"method=pyramid needs visual words, and {options.model} gives vectors. Use method=vlad.")
     settings = options.levels, options.power, options.two_stage, options.seed
     experiment = Experiment(options.method, features, sizing, device, train, test, *settings)
     words = options.words or DEFAULT_WORDS[options.method]
@@ -138,9 +121,7 @@ def _report(folder: Path, classes: list[str], test: Labelled, predicted: np.ndar
     }
     mistakes = sorted(((a, p) for a, p in np.argwhere(counts) if a != p), key=lambda pair: -counts[pair])
     confusions = {
-        f"{classes[a]} as {classes[p]}: {counts[a, p]}": test.paths[
-            (test.labels == a) & (predicted == p)
-        ].tolist()
+        f"{classes[a]} as {classes[p]}: {counts[a, p]}": test.paths[(test.labels == a) & (predicted == p)].tolist()
         for a, p in mistakes[:CONFUSIONS_SHOWN]
     }
     accuracy = mean_accuracy(test.labels, predicted)

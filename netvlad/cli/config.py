@@ -23,21 +23,10 @@ Config = dict[str, Any]
 PACKAGE = Path(__file__).parents[1]
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 CONFIG_FILE = "config.yaml"
-GROUPS = {name: name for name in ("data", "backbone", "recipe", "logger")} | {
-    "val_data": "data",
-    "test_data": "data",
-}
+GROUPS = {name: name for name in ("data", "backbone", "recipe", "logger")} | {"val_data": "data", "test_data": "data"}
 TOP_PATHS = {"output_dir", "model", "resume", "train", "test"}
 NESTED_PATHS = {"root", "path", "database", "queries", "structs", "weights", "dir"}
-FREE_ON_RESUME = (
-    "trainer.",
-    "cache.",
-    "logger",
-    "recipe.epochs",
-    "recipe.patience",
-    "whitening.",
-    "unknown_precision",
-)
+FREE_ON_RESUME = ("trainer.", "cache.", "logger", "recipe.epochs", "recipe.patience", "whitening.", "unknown_precision")
 JOINED_FOLDER = "NETVLAD_RUN_FOLDER"  # how a parent hands its dated folder to the ranks that it starts
 
 
@@ -69,9 +58,7 @@ def _quoted(override: str) -> str:
     """Hydra's grammar rejects many paths, and reads a folder named 2024_01 as a number."""
     key, equals, value = override.partition("=")
     if not equals and not override.startswith("~"):
-        raise InputError(
-            f"'{override}' is not an override. Write KEY=VALUE, with shell quotes around any spaces."
-        )
+        raise InputError(f"'{override}' is not an override. Write KEY=VALUE, with shell quotes around any spaces.")
     is_path = _key(key) in TOP_PATHS or ("." in key and key.rpartition(".")[2] in NESTED_PATHS)
     if not is_path or value == "null" or (value == "random" and key.endswith("weights")):
         return override
@@ -111,9 +98,7 @@ def _compose(command: str, overrides: list[str]) -> DictConfig:
 
 
 def _unknown_option(command: str, key: str, known: list[str]) -> str:
-    like = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(
-        key, known, 1, 0.75
-    )
+    like = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.75)
     hint = f" Did you mean {like[0]}?" if like else ""
     if key.startswith("data."):
         hint += f" This data takes: {', '.join(name for name in known if name.startswith('data.'))}."
@@ -122,11 +107,7 @@ def _unknown_option(command: str, key: str, known: list[str]) -> str:
 
 def _resolve(command: str, overrides: list[str]) -> Config:
     resumed = [override for override in overrides if _key(override) == "resume" and override != "resume=null"]
-    config = (
-        _resumed(str(_compose(command, resumed).resume), overrides)
-        if resumed
-        else _compose(command, overrides)
-    )
+    config = _resumed(str(_compose(command, resumed).resume), overrides) if resumed else _compose(command, overrides)
     if missing := OmegaConf.missing_keys(OmegaConf.create(OmegaConf.to_container(config))):
         raise InputError(f"Give a value for {' and '.join(f'{key}=...' for key in sorted(missing))}")
     if config.get("data", {}).get("name") == "demo" and "data.root" in map(_key, overrides) and not resumed:
@@ -153,9 +134,7 @@ def _resumed(folder: str, overrides: list[str]) -> DictConfig:
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG_FILE}.")
     config: Any = OmegaConf.load(Path(folder, CONFIG_FILE))
     given = {_key(override) for override in overrides} - {"resume", "output_dir", "overwrite"}
-    implied = [
-        f"{key}={config[key].name}" for key in GROUPS if key in config and key not in {"backbone", *given}
-    ]
+    implied = [f"{key}={config[key].name}" for key in GROUPS if key in config and key not in {"backbone", *given}]
     asked = _compose("train", implied + overrides)
     for key in sorted(given):
         compared = f"{key}.name" if key in GROUPS else key
@@ -194,7 +173,5 @@ def _help(command: str, summary: str) -> str:
     text = (CONFIGS / f"{command}.yaml").read_text(encoding="utf-8")
     groups = [f"  {group}={'|'.join(_choices(group))}" for group in GROUPS if f"- {group}:" in text]
     usage = f"Usage: netvlad {command} [KEY=VALUE]... [--cfg job] [--multirun]\n\n{summary}"
-    more = "\n".join(
-        [*groups, f"--cfg job prints the options of those that you choose; {CONFIGS} explains them."]
-    )
+    more = "\n".join([*groups, f"--cfg job prints the options of those that you choose; {CONFIGS} explains them."])
     return "\n\n".join([usage, *([f"Choices:\n{more}"] if groups else []), f"Options and defaults:\n{text}"])

@@ -79,9 +79,7 @@ def run(config: Config) -> None:
 def _choose_split(places: Places, name: str | None, model: Model | None) -> Split:
     """Data with no splits is used whole, unless the model trained on it: then only its test district is fair."""
     if name:
-        split = (with_roles if name == "all" or name in places.split_names else with_splits)(places).split(
-            name
-        )
+        split = (with_roles if name == "all" or name in places.split_names else with_splits)(places).split(name)
     else:
         split = held_out(places, "test", "val")
     seen = _trained_on(split, model)

@@ -17,13 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-METRICS, QUERIES, REPORT, SKIPPED, SPLIT = (
-    "metrics.json",
-    "queries.csv",
-    "report.html",
-    "skipped.txt",
-    "split.csv",
-)
+METRICS, QUERIES, REPORT, SKIPPED, SPLIT = ("metrics.json", "queries.csv", "report.html", "skipped.txt", "split.csv")
 
 
 def set_aside(folder: Path, names: Sequence[str]) -> None:

@@ -68,9 +68,7 @@ def embed(
 
 
 def fit(
-    kind: Annotated[
-        str, Argument(help="sift-bow, sift-vlad, resnet18-vlad, dinov2-vlad, dense-sift-bow, ...")
-    ],
+    kind: Annotated[str, Argument(help="sift-bow, sift-vlad, resnet18-vlad, dinov2-vlad, dense-sift-bow, ...")],
     sources: Sources,
     output: Output,
     words: Annotated[int | None, Option(min=1, help="Vocabulary size. Default: to suit the data.")] = None,
@@ -103,9 +101,7 @@ def index(
     root: Root = None,
     positions: Annotated[Path | None, Option(help="A table of positions. Default: @ names or EXIF.")] = None,
     photos: Annotated[bool, Option(help="Keep reduced copies, to verify, re-rank and draw with.")] = True,
-    compress: Annotated[
-        bool, Option("--compress", help="Make a new dense map small and approximate.")
-    ] = False,
+    compress: Annotated[bool, Option("--compress", help="Make a new dense map small and approximate.")] = False,
     device: Device = "auto",
     skip_damaged: SkipDamaged = False,
 ) -> None:
@@ -118,9 +114,8 @@ def index(
 
     paths = list(images.values())
     stored = Map(output, load(model_file, device))
-    added = stored.add(
-        paths, list(images), positions and positions_in_table(positions, paths), photos, compress
-    )
+    given = positions_in_table(positions, paths) if positions else None
+    added = stored.add(paths, list(images), given, photos, compress)
     print(f"Added {added:,} of {len(images):,} images. {output} holds {len(stored):,}.")
 
 
@@ -130,9 +125,7 @@ def search(
     k: Annotated[int, Option("-k", min=1, help="Matches for each image.")] = 5,
     verify: Verify = False,
     rerank: Annotated[int, Option(min=0, help="Reorder this many by the backbone's local features.")] = 0,
-    known_only: Annotated[
-        bool, Option("--known-only", help="Drop matches below the model's threshold.")
-    ] = False,
+    known_only: Annotated[bool, Option("--known-only", help="Drop matches below the model's threshold.")] = False,
     picture: Annotated[Path | None, Option(help="Draw the matches in this .jpg or .png file.")] = None,
     as_json: AsJson = False,
     root: Root = None,
@@ -163,9 +156,7 @@ def search(
 
 def _matches_json(query: str, matches: list["Match"]) -> str:
     keys = ("name", "score", "position", "inliers", "known")
-    entries = [
-        {key: getattr(match, key) for key in keys if getattr(match, key) is not None} for match in matches
-    ]
+    entries = [{key: getattr(match, key) for key in keys if getattr(match, key) is not None} for match in matches]
     return json.dumps({"query": query, "matches": entries})
 
 
@@ -193,9 +184,7 @@ def pairs(
     images = _gather(sources, root, skip_damaged)[0]
     names = list(images)
     if unusable := [name for name in names if len(name.split()) > 1 or name.startswith("#")]:
-        raise InputError(
-            f"COLMAP and hloc cannot read a name with a space or a leading #. Rename:{listing(unusable)}"
-        )
+        raise InputError(f"COLMAP and hloc cannot read a name with a space or a leading #. Rename:{listing(unusable)}")
     if len(names) < 2:
         raise InputError("Pairs need at least two images.")
 
@@ -206,9 +195,7 @@ def pairs(
     found = select_pairs(load(model_file, device), list(images.values()), k, verify)
     write_text(output, "".join(f"{names[first]} {names[second]}\n" for first, second in found.rows.tolist()))
     verified = f", {len(found.rows):,} verified" if verify else ""
-    print(
-        f"Pairs: {len(names) * (len(names) - 1) // 2:,} possible, {found.tried:,} tried{verified}. Wrote {output}"
-    )
+    print(f"Pairs: {len(names) * (len(names) - 1) // 2:,} possible, {found.tried:,} tried{verified}. Wrote {output}")
     sizes = ", ".join(map(str, found.components[:10])) + ", ..." * (len(found.components) > 10)
     print(f"{len(found.components):,} connected components, of {sizes} images")
 
@@ -226,9 +213,7 @@ def label(
 
     from netvlad.classification.classifier import Classifier
 
-    for name, found in zip(
-        images, Classifier.load(classifier_file, device).predict(images.values()), strict=True
-    ):
+    for name, found in zip(images, Classifier.load(classifier_file, device).predict(images.values()), strict=True):
         print(json.dumps({"image": name, "label": found}) if as_json else f"{name}\t{found}")
 
 

@@ -71,11 +71,7 @@ def run(config: Config) -> None:
     first = trainer.is_global_zero
     if not first:
         logging.getLogger("netvlad").setLevel(logging.ERROR)
-    if (
-        first
-        and not (options.resume or options.overwrite)
-        and any((folder / name).exists() for name in RUN_FILES)
-    ):
+    if first and not (options.resume or options.overwrite) and any((folder / name).exists() for name in RUN_FILES):
         raise InputError(
             f"{folder} already holds a run. Choose another output_dir, go on with resume={folder}, "
             "or replace it with overwrite=true."
@@ -85,7 +81,7 @@ def run(config: Config) -> None:
     record = folder / output.SKIPPED if first else None
     places, splits = _read_splits(options)
     (train, val), sizes = readable(splits[:2], options.skip_damaged, record)
-    model = _create_model(options, sizes)
+    model = create_model(options, sizes)
     job = Job(model, train, val, sizes, options, options.trainer.max_epochs, folder, not options.model)
     training = training_run.prepare(job, resume=bool(options.resume))
     if first:
@@ -121,9 +117,7 @@ def run(config: Config) -> None:
         wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
     (test,), sizes = readable([splits[2] if splits[2:] else val], options.skip_damaged, record)
     test = replace(test, caveats=test.caveats + (SYNTHETIC,) * demo)
-    outcomes = compare(
-        test, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision
-    )
+    outcomes = compare(test, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision)
     output.publish(folder, outcomes, model, wandb_run, extra)
     if wandb_run:
         wandb_run.finish()
@@ -151,15 +145,13 @@ def _read_splits(options: TrainOptions) -> tuple[Places, list[Split]]:
     return places, splits
 
 
-def _create_model(options: TrainOptions, sizes: list[Size]) -> Model:
+def create_model(options: TrainOptions, sizes: list[Size]) -> Model:
     torch.manual_seed(options.seed)
     layer, pixels = options.backbone.train_from or "none", options.backbone.pixels
     if options.model:
         model = load(options.model, "cpu")
         if not (isinstance(model.features, Backbone) and isinstance(model.aggregation, NetVLAD)):
-            raise InputError(
-                f"{options.model} is a {model.method} model. Only NetVLAD models can be fine-tuned."
-            )
+            raise InputError(f"{options.model} is a {model.method} model. Only NetVLAD models can be fine-tuned.")
         model.whitening = model.stored_fingerprint = model.notes.threshold = model.notes.precision = None
         model.sizing = sizing_for(model.features, sizes, pixels) if pixels else model.sizing
         model.features.train_from(layer)

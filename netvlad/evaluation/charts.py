@@ -34,9 +34,7 @@ def curves(outcomes: Outcomes) -> bytes:
         _, precision, found = precision_curve(outcome.ranking.scores[:, 0], outcome.right[:, 0])
         right.plot(100 * found / (outcome.split.positives > 0).sum(), 100 * precision)
     left.set(xlabel="N", ylabel="Recall@N (%)", xticks=RANKS, ylim=(0, 101))
-    right.set(
-        xlabel="Recall of queries that have a match (%)", ylabel="Precision (%)", xlim=(0, 100), ylim=(0, 101)
-    )
+    right.set(xlabel="Recall of queries that have a match (%)", ylabel="Precision (%)", xlim=(0, 100), ylim=(0, 101))
     left.legend(frameon=False, loc="lower right")
     for axes in (left, right):
         axes.grid(alpha=0.3)
@@ -53,17 +51,9 @@ def hits_by_position(outcome: Outcome) -> bytes:
         ("miss", ~hit & possible, "x", MISS),
         ("no possible match", ~possible, "s", "grey"),
     ):
-        axes.plot(
-            *split.queries.plane[rows].T,
-            marker,
-            color=colour,
-            markersize=4,
-            label=f"{label} ({rows.sum():,})",
-        )
+        axes.plot(*split.queries.plane[rows].T, marker, color=colour, markersize=4, label=f"{label} ({rows.sum():,})")
     unit_name = split.queries.unit
-    axes.set(
-        aspect="equal", adjustable="datalim", xlabel=f"east ({unit_name})", ylabel=f"north ({unit_name})"
-    )
+    axes.set(aspect="equal", adjustable="datalim", xlabel=f"east ({unit_name})", ylabel=f"north ({unit_name})")
     figure.legend(frameon=False, loc="outside upper center", ncols=3)
     return _png(figure)
 
@@ -72,13 +62,11 @@ def hits_by_position(outcome: Outcome) -> bytes:
 def cluster_overlay(model: Model, path: str) -> bytes:
     """The image with each region tinted by the cluster that it mostly goes to."""
     assert isinstance(model.aggregation, ResidualSum)
-    pixels = decode(path, model.sizing)[0]
+    pixels = decode(path, model.sizing)
     descriptors = unit(model.features(torch.tensor(pixels[None], device=model.device)).descriptors)
     clusters = model.aggregation.assign(descriptors, descriptors.new_ones(1)).argmax(2).cpu().numpy()
     grid = clusters.reshape(pixels.shape[0] // model.features.stride, -1)
     # Steps of the golden ratio keep neighbouring cluster numbers far apart in hue.
     colours = hsv_to_rgb(np.stack([grid * 0.618 % 1, 0.6 + 0.4 * (grid % 2), 1 - 0.25 * (grid % 3)], 2))
-    tint = Image.fromarray((255 * colours).astype(np.uint8)).resize(
-        pixels.shape[1::-1], Image.Resampling.NEAREST
-    )
+    tint = Image.fromarray((255 * colours).astype(np.uint8)).resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
     return reduced_jpeg(Image.blend(Image.fromarray(pixels), tint, 0.45), OVERLAY_PIXELS)

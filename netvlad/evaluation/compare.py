@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -69,16 +69,11 @@ def judge(model: Model, split: Split, encoded: Encoded, seconds: float = 0, dept
         4 * model.dim
         if isinstance(database, np.ndarray)
         else np.mean(
-            [
-                bag.words.nbytes + (bag.counts if bag.signatures is None else bag.signatures).nbytes
-                for bag in database
-            ]
+            [bag.words.nbytes + (bag.counts if bag.signatures is None else bag.signatures).nbytes for bag in database]
         )
     )
     unknown = None if model.notes.threshold is None else check_threshold(model, split, encoded)
-    return Outcome(
-        split, ranking, model.dim, float(size), seconds / len(encoded), model.sizing.pixels, unknown
-    )
+    return Outcome(split, ranking, model.dim, float(size), seconds / len(encoded), model.sizing.pixels, unknown)
 
 
 def encode_split(model: Model, split: Split) -> Encoded:
@@ -100,9 +95,7 @@ def second_look(outcome: Outcome, matcher: Matcher, depth: int) -> Outcome:
         loaders = matcher.loader(split.queries.paths), matcher.loader(split.database.paths)
         ranking, _ = matcher.reorder(outcome.ranking, depth, *loaders)
     return replace(
-        outcome,
-        ranking=ranking,
-        seconds_each=outcome.seconds_each + clock.seconds["all"] / len(split.queries),
+        outcome, ranking=ranking, seconds_each=outcome.seconds_each + clock.seconds["all"] / len(split.queries)
     )
 
 
@@ -153,9 +146,8 @@ def _family(
     """Baselines on one extractor, and a `model` that shares its trunk. Each is charged the shared work in full."""
     clock, paths, database = Stopwatch(device), split.paths, len(split.database)
 
-    def extract(pixels: torch.Tensor) -> Iterator[tuple[ImageFeatures, Any]]:
-        if not (model and isinstance(features, Backbone)):
-            return ((image, None) for image in features(pixels).split())
+    def through_both_tops(pixels: torch.Tensor) -> Iterator[tuple[ImageFeatures, Any]]:
+        assert model and isinstance(features, Backbone)
         hidden = features.trunk(pixels)
         with clock("trained top"):
             own = model.aggregate(features.locate(features.top(hidden), pixels))
@@ -166,10 +158,12 @@ def _family(
     # The images that the vocabularies are learned from go first, and their features are held until then.
     sampled = sample_rows(database, features, sizing)
     order = [*sampled, *sorted(set(range(len(paths))) - set(sampled))]
-    windows = map_batches(
-        extract, [paths[row] for row in order], sizing, device, features.grey, ", ".join(names)
+    ordered = [paths[row] for row in order]
+    extracted: Iterator[tuple[ImageFeatures, Any]] = (
+        chain.from_iterable(map_batches(through_both_tops, ordered, sizing, device))
+        if model
+        else zip(features.each(ordered, sizing, device), repeat(None))
     )
-    extracted = chain.from_iterable(windows)
     with clock("extraction"):
         held = list(islice(extracted, len(sampled)))
     sample = [image.to("cpu") for image, _ in held]
@@ -184,10 +178,7 @@ def _family(
             images, own = zip(*islice(remaining, len(rows)), strict=True)
         for name, collector in collectors.items():
             with clock(name):
-                each = (
-                    collector.model.aggregate_one(i, row >= database)
-                    for i, row in zip(images, rows, strict=True)
-                )
+                each = (collector.model.aggregate_one(i, row >= database) for i, row in zip(images, rows, strict=True))
                 collector.put(rows, own if collector.model is model else list(each))
     outcomes = {}
     for name, collector in collectors.items():

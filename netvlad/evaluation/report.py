@@ -57,9 +57,7 @@ def _gallery(outcomes: Outcomes) -> list[dict[str, Any]]:
 
 def _matches(outcome: Outcome, row: int) -> Iterator[dict[str, Any]]:
     split = outcome.split
-    for image, distance in zip(
-        outcome.ranking.ids[row, :MATCHES_SHOWN], outcome.distances[row], strict=False
-    ):
+    for image, distance in zip(outcome.ranking.ids[row, :MATCHES_SHOWN], outcome.distances[row], strict=False):
         if image >= 0:
             label = f"{distance:,.0f} {split.database.unit}"
             yield {"path": split.database.paths[image], "distance": label, "right": distance <= split.radius}
@@ -78,9 +76,7 @@ def _cluster_pictures(outcome: Outcome, model: Model | None) -> list[str]:
 
 def write_report(path: Path, outcomes: Outcomes, model: Model | None) -> None:
     gallery, first = _gallery(outcomes), next(iter(outcomes.values()))
-    shown = [
-        [entry, *(match for matches in entry["methods"].values() for match in matches)] for entry in gallery
-    ]
+    shown = [[entry, *(match for matches in entry["methods"].values() for match in matches)] for entry in gallery]
     paths = sorted({image["path"] for images in shown for image in images})
     thumbnails = in_threads(lambda path: _data_url(reduced_jpeg(path, THUMBNAIL_PIXELS, 70), "jpeg"), paths)
     template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")

@@ -53,9 +53,7 @@ def protocol_lines(outcomes: Outcomes) -> Iterator[str]:
 def table_rows(outcomes: Outcomes) -> list[list[str]]:
     rows = [["method", *(f"R@{rank}" for rank in RANKS), "dim", "size", "time", "pixels"]]
     for name, outcome in outcomes.items():
-        recalls = [
-            "{:.1f} ({:.0f}-{:.0f})".format(outcome.recall(rank), *outcome.interval(rank)) for rank in RANKS
-        ]
+        recalls = ["{:.1f} ({:.0f}-{:.0f})".format(outcome.recall(rank), *outcome.interval(rank)) for rank in RANKS]
         size, time = f"{outcome.bytes_each / 1024:.1f} KB", f"{1000 * outcome.seconds_each:.1f} ms"
         rows.append([name, *recalls, f"{outcome.dim:,}", size, time, f"{outcome.pixels:,}"])
     return rows
@@ -63,17 +61,12 @@ def table_rows(outcomes: Outcomes) -> list[list[str]]:
 
 def as_text(outcomes: Outcomes) -> str:
     rows = table_rows(outcomes)
-    table = tabulate(
-        rows, "firstrow", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1)
-    )
+    table = tabulate(rows, "firstrow", disable_numparse=True, colalign=["left"] + ["right"] * (len(rows[0]) - 1))
     return "\n".join([table, "", *protocol_lines(outcomes)])
 
 
 def as_json(outcomes: Outcomes) -> dict[str, Any]:
-    return {
-        "protocol": protocol(outcomes),
-        "methods": {name: found.summary() for name, found in outcomes.items()},
-    }
+    return {"protocol": protocol(outcomes), "methods": {name: found.summary() for name, found in outcomes.items()}}
 
 
 def query_rows(outcomes: Outcomes) -> Iterator[list[object]]:
@@ -83,10 +76,6 @@ def query_rows(outcomes: Outcomes) -> Iterator[list[object]]:
         split, right = outcome.split, outcome.right
         for row, query in enumerate(split.queries.paths):
             best = outcome.ranking.ids[row, 0]
-            match = [
-                split.database.paths[best],
-                outcome.ranking.scores[row, 0],
-                round(outcome.distances[row, 0], 2),
-            ]
+            match = [split.database.paths[best], outcome.ranking.scores[row, 0], round(outcome.distances[row, 0], 2)]
             first_right = right[row].argmax() + 1 if right[row].any() else ""
             yield [name, query, split.positives[row], first_right, *(match if best >= 0 else [""] * 3)]

@@ -11,9 +11,7 @@ from netvlad.retrieval.index import build_index
 HALVES = 4
 
 
-def half_map_trials(
-    model: Model, split: Split, encoded: Encoded
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def half_map_trials(model: Model, split: Split, encoded: Encoded) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every query against each of several maps that lack half of the ground.
 
     For each trial: the best score, whether that match is right, and whether the map held a right one.
@@ -33,9 +31,7 @@ def calibrate(model: Model, split: Split, encoded: Encoded, precision: float) ->
     """Note in the model the lowest threshold at which the accepted matches are right that often, if any is."""
     thresholds, precisions, _ = precision_curve(*half_map_trials(model, split, encoded)[:2])
     enough = thresholds[precisions >= precision]
-    model.notes.threshold, model.notes.precision = (
-        (float(enough[-1]), precision) if len(enough) else (None, None)
-    )
+    model.notes.threshold, model.notes.precision = (float(enough[-1]), precision) if len(enough) else (None, None)
 
 
 def check_threshold(model: Model, split: Split, encoded: Encoded) -> dict[str, float]:

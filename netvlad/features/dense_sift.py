@@ -30,9 +30,7 @@ class DenseSift(Extractor):
     dim = ORIENTATIONS * BINS * BINS
     grey = True
 
-    def __init__(
-        self, step: int = 8, bin_size: int = 4, sampling: Sampling = "grid", samples: int = 300
-    ) -> None:
+    def __init__(self, step: int = 8, bin_size: int = 4, sampling: Sampling = "grid", samples: int = 300) -> None:
         super().__init__()
         check_choice("sampling", sampling, ["grid", "random", "superpixel"])
         self.config = {"step": step, "bin_size": bin_size, "sampling": sampling, "samples": samples}
@@ -53,9 +51,7 @@ class DenseSift(Extractor):
         histograms = patches.reshape(batch, -1, self.dim)
         norms = histograms.norm(dim=2, keepdim=True)
         descriptors = root(torch.minimum(histograms, CLIP * norms)) * (norms > FLAT)
-        return self._sample(
-            LocalFeatures(descriptors, grid_positions(xs / width, ys / height, batch)), pixels
-        )
+        return self._sample(LocalFeatures(descriptors, grid_positions(xs / width, ys / height, batch)), pixels)
 
     def _bins(self, side: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Along one axis: the centres (P,) of the patches, and each bin's weights (P * BINS, side) on pixels."""

@@ -1,11 +1,18 @@
 """What every kind of local feature has in common."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+
+from netvlad.images.batches import map_batches
+from netvlad.images.decode import Source
+from netvlad.images.sizing import Sizing
+
+Result = TypeVar("Result")
 
 
 class ImageFeatures(NamedTuple):
@@ -36,7 +43,7 @@ class LocalFeatures(NamedTuple):
 
 
 class Extractor(nn.Module):
-    """Turns uint8 pixels (B, H, W, C) into `LocalFeatures`."""
+    """Turns uint8 pixels (B, H, W, C) into `LocalFeatures`, or overrides `map`."""
 
     config: dict[str, Any]  # the constructor's arguments, as JSON
     dim: int
@@ -46,6 +53,20 @@ class Extractor(nn.Module):
     def expected_count(self, pixels: int) -> int:
         """About how many features an image of that many pixels has, at most."""
         return pixels // self.stride**2 + 1
+
+    def map(
+        self,
+        function: Callable[[LocalFeatures], Iterable[Result]],
+        images: Sequence[Source],
+        sizing: Sizing,
+        device: torch.device,
+        label: str = "Embedding",
+    ) -> Iterator[list[Result]]:
+        """`map_batches` on local features in place of pixels."""
+        return map_batches(lambda pixels: function(self(pixels)), images, sizing, device, self.grey, label)
+
+    def each(self, images: Sequence[Source], sizing: Sizing, device: torch.device) -> Iterator[ImageFeatures]:
+        return chain.from_iterable(self.map(LocalFeatures.split, images, sizing, device, "Local features"))
 
 
 def grid_positions(xs: Tensor, ys: Tensor, batch: int) -> Tensor:

@@ -69,9 +69,7 @@ def _vgg(network: Any) -> Iterator[Stage]:
         if isinstance(conv, nn.Conv2d):
             pooled = isinstance(network.features[index + 2], nn.MaxPool2d)
             args = {"conv": _shape(conv), "pool": [2, 2, 0] if pooled else None, "relu": True}
-            yield Stage(
-                f"conv{block}_{number}", "conv", args, _weights({"conv": conv}), (f"features.{index}",)
-            )
+            yield Stage(f"conv{block}_{number}", "conv", args, _weights({"conv": conv}), (f"features.{index}",))
             block, number = (block + 1, 1) if pooled else (block, number + 1)
 
 
@@ -146,11 +144,7 @@ def create_backbone(
 
 def _read_state(path: str) -> Mapping[str, Tensor]:
     try:
-        return (
-            load_file(path)
-            if Path(path).suffix == ".safetensors"
-            else torch.load(path, "cpu", weights_only=True)
-        )
+        return load_file(path) if Path(path).suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # an unpickler fails in any number of ways
         raise InputError(
             f"Cannot read backbone.weights={path} ({type(error).__name__}). "
@@ -168,9 +162,7 @@ def _load_needed(network: nn.Module, state: Mapping[str, Tensor], modules: list[
     }
     wrong = [key for key in needed if key not in state or state[key].shape != needed[key].shape]
     if wrong:
-        raise InputError(
-            f"The weights do not fit this backbone. Missing or of another shape:{listing(wrong)}"
-        )
+        raise InputError(f"The weights do not fit this backbone. Missing or of another shape:{listing(wrong)}")
     extra = [key for key in state if key not in needed and not key.endswith("num_batches_tracked")]
     if exact and extra:
         raise InputError(f"The backbone has extra tensors, so it is some other network:{listing(extra)}")

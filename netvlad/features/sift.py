@@ -1,11 +1,15 @@
 """RootSIFT at interest points (Lowe, 2004; Arandjelović and Zisserman, 2012)."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
-from netvlad.work import in_threads
+from netvlad.features.local import Extractor, LocalFeatures, Result
+from netvlad.images.batches import load_windows
+from netvlad.images.decode import Source, decode
+from netvlad.images.sizing import Sizing
 
 SIFT_PIXELS = 640 * 480
 
@@ -17,26 +21,38 @@ def root(histograms: Tensor) -> Tensor:
 
 class Sift(Extractor):
     dim = 128
-    grey = True
 
-    def __init__(self, max_features: int = 1500, contrast: float = 0.02) -> None:
+    def __init__(self, max_features: int = 1500, contrast: float = 0.01) -> None:
         super().__init__()
         self.config = {"max_features": max_features, "contrast": contrast}
 
     def expected_count(self, pixels: int) -> int:
         return self.config["max_features"]
 
-    def forward(self, pixels: Tensor) -> LocalFeatures:
-        padded = LocalFeatures.pad(list(in_threads(self.detect, pixels.cpu().numpy())))
-        return LocalFeatures(padded.descriptors.to(pixels.device), padded.positions, padded.counts)
+    def map(
+        self,
+        function: Callable[[LocalFeatures], Iterable[Result]],
+        images: Sequence[Source],
+        sizing: Sizing,
+        device: torch.device,
+        label: str = "Embedding",
+    ) -> Iterator[list[Result]]:
+        """OpenCV takes one image at a time, so each decoding thread goes on to detect."""
 
-    def detect(self, grey: np.ndarray) -> ImageFeatures:
-        """The strongest features of one image (H, W, 1)."""
+        def load(image: Source) -> tuple[np.ndarray, np.ndarray]:
+            return self.detect(decode(image, sizing, grey=True))
+
+        for window in load_windows(load, images, sizing, device.type != "cpu", label):
+            descriptors = (root(torch.from_numpy(histograms).to(device)) for histograms, _ in window)
+            found = zip(descriptors, (torch.from_numpy(xy).to(device) for _, xy in window), strict=True)
+            yield [result for x, xy in found for result in function(LocalFeatures(x[None], xy[None]))]
+
+    def detect(self, grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Histograms (N, 128) and positions (N, 2) of the strongest features of one image (H, W, 1)."""
         import cv2
 
         sift = cv2.SIFT_create(self.config["max_features"], contrastThreshold=self.config["contrast"])
         points, histograms = sift.detectAndCompute(grey, None)
         if not points:
-            return ImageFeatures(torch.zeros(0, self.dim), torch.zeros(0, 2))
-        positions = (cv2.KeyPoint_convert(points) + 0.5) / np.array(grey.shape[1::-1], np.float32)
-        return ImageFeatures(root(torch.from_numpy(histograms)), torch.from_numpy(positions))
+            return np.zeros((0, self.dim), np.float32), np.zeros((0, 2), np.float32)
+        return histograms, (cv2.KeyPoint_convert(points) + 0.5) / np.array(grey.shape[1::-1], np.float32)

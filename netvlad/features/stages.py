@@ -51,7 +51,8 @@ class ConvStage(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
         if self.pool:
-            x = F.max_pool2d(x, *self.pool)
+            kernel, stride, padding = self.pool
+            x = F.max_pool2d(x, kernel, stride, padding)
         return x.relu_() if self.relu else x
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
@@ -14,9 +14,10 @@ from netvlad.images.sizing import Sizing
 from netvlad.images.survey import decoded_size, read_all
 from netvlad.work import in_threads, progress
 
+Loaded = TypeVar("Loaded")
 Result = TypeVar("Result")
 
-CPU_BATCH_PIXELS = 640_000  # activations stay in the processor's cache
+CPU_BATCH_PIXELS = 350_000  # activations stay in the processor's cache
 GPU_BATCH_PIXELS = 10_000_000
 WINDOW_PIXELS = 20_000_000  # decoded images held at once
 MAX_WINDOW = 512
@@ -34,6 +35,25 @@ def group_by_shape(shapes: Iterable[Hashable], most: int) -> list[list[int]]:
     return [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
 
 
+def load_windows(
+    load: Callable[[Source], Loaded], images: Sequence[Source], sizing: Sizing, overlap: bool, label: str
+) -> Iterator[list[Loaded]]:
+    """`load` of each image, on threads, a few hundred at a time. With `overlap`, loading runs ahead."""
+    window = min(max(WINDOW_PIXELS // sizing.pixels, 1), MAX_WINDOW)
+    span = max(len(images), 1) if overlap else window
+    spans = (images[start : start + span] for start in range(0, len(images), span))
+    loaded = chain.from_iterable(in_threads(load, part, ahead=window) for part in spans)
+    with progress(label, len(images)) as bar:
+        for start in range(0, len(images), window):
+            try:
+                items = list(islice(loaded, window))
+            except UnreadableImage:
+                read_all(decoded_size, images[start:])  # raises, naming all the damaged ones
+                raise
+            yield items
+            bar.update(len(items))
+
+
 def map_batches(
     function: Callable[[torch.Tensor], Iterable[Result]],
     images: Sequence[Source],
@@ -46,27 +66,12 @@ def map_batches(
 
     Yields the results of one window of images after another, in input order.
     """
-    window = min(max(WINDOW_PIXELS // sizing.pixels, 1), MAX_WINDOW)
     # A GPU is fed while it computes. On a CPU the two would fight for the cores, so they take turns.
-    span = window if device.type == "cpu" else max(len(images), 1)
-    decoded = (
-        pixels
-        for start in range(0, len(images), span)
-        for pixels, _ in in_threads(
-            lambda image: decode(image, sizing, grey), images[start : start + span], ahead=window
-        )
-    )
-    with progress(label, len(images)) as bar:
-        for start in range(0, len(images), window):
-            try:
-                arrays = list(islice(decoded, window))
-            except UnreadableImage:
-                read_all(decoded_size, images[start:])
-                raise
-            results: dict[int, Result] = {}
-            for rows in group_by_shape((array.shape for array in arrays), batch_size(sizing, device)):
-                pixels = send(torch.from_numpy(np.stack([arrays[row] for row in rows])), device)
-                with torch.no_grad():
-                    results.update(zip(rows, function(pixels), strict=True))
-                bar.update(len(rows))
-            yield [results[row] for row in range(len(arrays))]
+    overlap = device.type != "cpu"
+    for arrays in load_windows(lambda image: decode(image, sizing, grey), images, sizing, overlap, label):
+        results: dict[int, Result] = {}
+        for rows in group_by_shape((array.shape for array in arrays), batch_size(sizing, device)):
+            pixels = send(torch.from_numpy(np.stack([arrays[row] for row in rows])), device)
+            with torch.no_grad():
+                results.update(zip(rows, function(pixels), strict=True))
+        yield [results[row] for row in range(len(arrays))]

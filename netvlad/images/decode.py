@@ -57,8 +57,8 @@ def upright_size(image: Image.Image) -> Size:
     return (image.height, image.width) if turned else image.size
 
 
-def decode(source: Source, sizing: Sizing, grey: bool = False) -> tuple[np.ndarray, Size]:
-    """Pixels (H, W, 3) or (H, W, 1) as uint8, and the upright size of the original."""
+def decode(source: Source, sizing: Sizing, grey: bool = False) -> np.ndarray:
+    """Pixels (H, W, 3) or (H, W, 1) as uint8."""
     mode = "L" if grey else "RGB"
     with opened(source) as image:
         original = upright_size(image)
@@ -69,7 +69,7 @@ def decode(source: Source, sizing: Sizing, grey: bool = False) -> tuple[np.ndarr
         if ExifTags.Base.Orientation in image.getexif():
             image = ImageOps.exif_transpose(image)
         resized = _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
-    return np.atleast_3d(np.asarray(resized)), original
+    return np.atleast_3d(np.asarray(resized))
 
 
 def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
@@ -84,7 +84,7 @@ def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
 
 def picture(source: Source, pixels: int) -> Image.Image:
     """An upright RGB copy of at most `pixels` pixels, with no metadata."""
-    return Image.fromarray(decode(source, Sizing(pixels, enlarge=False))[0])
+    return Image.fromarray(decode(source, Sizing(pixels, enlarge=False)))
 
 
 def reduced_jpeg(source: Source, pixels: int, quality: int = 85) -> bytes:

@@ -62,9 +62,7 @@ def find_images(sources: Sequence[PathLike], root: PathLike | None = None) -> di
         else:
             raise InputError(f"There is no file or folder {source}. Check the path.")
     if not paths:
-        raise InputError(
-            f"There are no images in {', '.join(map(str, sources))}. Looked for: {' '.join(EXTENSIONS)}"
-        )
+        raise InputError(f"There are no images in {', '.join(map(str, sources))}. Looked for: {' '.join(EXTENSIONS)}")
     root = absolute(root or os.path.commonpath(folders))
     for folder in folders:
         if not Path(folder).is_relative_to(root):

@@ -31,9 +31,7 @@ class DamagedImages(InputError):
         )
 
 
-def survey(
-    read: Callable[[Source], Fact], images: Sequence[Source]
-) -> tuple[dict[int, Fact], dict[int, str]]:
+def survey(read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[dict[int, Fact], dict[int, str]]:
     """By index: what `read` gives for the sound images, and what is wrong with the others."""
     facts: dict[int, Fact] = {}
     damage: dict[int, str] = {}

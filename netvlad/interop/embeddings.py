@@ -28,9 +28,7 @@ def check_target(path: Path, model: Model, names: Iterable[str], overwrite: bool
     if path.suffix.lower() not in (".npz", ".h5"):
         raise InputError(f"Cannot tell the format of {path}. End its name in .npz, or in .h5 for hloc.")
     if model.is_sparse and path.suffix.lower() == ".h5":
-        raise InputError(
-            "hloc reads dense descriptors only. Write a bag-of-words model's histograms to .npz."
-        )
+        raise InputError("hloc reads dense descriptors only. Write a bag-of-words model's histograms to .npz.")
     if overwrite or not path.exists():
         return
     try:
@@ -38,20 +36,12 @@ def check_target(path: Path, model: Model, names: Iterable[str], overwrite: bool
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         fingerprint, held = None, []
     if fingerprint != model.fingerprint or not set(held) <= set(names):
-        what = (
-            "other images"
-            if fingerprint == model.fingerprint
-            else "something other than this model's embeddings"
-        )
+        what = "other images" if fingerprint == model.fingerprint else "something other than this model's embeddings"
         raise InputError(f"{path} exists and holds {what}. Name another file, or add --overwrite.")
 
 
 def write_embeddings(
-    path: Path,
-    models: Sequence[Model],
-    images: Mapping[str, str],
-    sizes: Sequence[Size],
-    skipped: Sequence[str] = (),
+    path: Path, models: Sequence[Model], images: Mapping[str, str], sizes: Sequence[Size], skipped: Sequence[str] = ()
 ) -> None:
     """`models` are copies of one model, each on its own device. `images` maps names to paths.
 
@@ -65,9 +55,7 @@ def write_embeddings(
 
     workers = range(len(models))
     shares = list(
-        in_threads(embed_share, workers, len(models), len(models))
-        if models[1:]
-        else map(embed_share, workers)
+        in_threads(embed_share, workers, len(models), len(models)) if models[1:] else map(embed_share, workers)
     )
     parts = (_read_part(file) for files in shares for file in files)
     with replacing(path) as scratch:
@@ -101,11 +89,7 @@ def _embed_parts(folder: Path, model: Model, paths: list[str]) -> list[Path]:
             arrays = {"vectors": encoded}
         else:
             rows = histograms(encoded, model.dim)
-            arrays = {
-                "data": rows.data,
-                "indices": rows.indices.astype(np.int32),
-                "lengths": np.diff(rows.indptr),
-            }
+            arrays = {"data": rows.data, "indices": rows.indices.astype(np.int32), "lengths": np.diff(rows.indptr)}
         files.append(folder / f"{len(files)}.safetensors")
         header = {"images": len(encoded), "stamp": _stamp(model, paths[done : done + len(encoded)])}
         write_arrays(files[-1], "part", PART_VERSION, header, arrays)
@@ -121,11 +105,7 @@ def _read_part(file: Path) -> dict[str, np.ndarray]:
 def _write_npz(
     path: Path, model: Model, names: list[str], skipped: Sequence[str], parts: Iterator[dict[str, np.ndarray]]
 ) -> None:
-    arrays: dict[str, Any] = {
-        "names": names,
-        "fingerprint": model.fingerprint,
-        "skipped": np.array(skipped, str),
-    }
+    arrays: dict[str, Any] = {"names": names, "fingerprint": model.fingerprint, "skipped": np.array(skipped, str)}
     if model.is_sparse:  # scipy.sparse.load_npz reads these
         data, indices, lengths = zip(*((p["data"], p["indices"], p["lengths"]) for p in parts), strict=True)
         arrays |= {"format": b"csr", "shape": (len(names), model.dim), "_is_array": True}
@@ -135,10 +115,7 @@ def _write_npz(
         np.savez(file, **arrays)
     if model.is_sparse:
         return
-    with (
-        zipfile.ZipFile(path, "a") as archive,
-        archive.open("embeddings.npy", "w", force_zip64=True) as member,
-    ):
+    with zipfile.ZipFile(path, "a") as archive, archive.open("embeddings.npy", "w", force_zip64=True) as member:
         header = {"descr": "<f4", "fortran_order": False, "shape": (len(names), model.dim)}
         np.lib.format.write_array_header_1_0(member, header)
         for part in parts:

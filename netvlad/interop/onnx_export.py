@@ -40,9 +40,7 @@ class Exported(nn.Module):
 def export_onnx(model: Model, path: Path, int8_images: Sequence[str] = ()) -> str:
     """Write a float32 CPU model, quantised if `int8_images` are given. Returns what the check found."""
     if not isinstance(model.features, Backbone) or model.is_sparse:
-        raise InputError(
-            f"A {model.method} model cannot be exported: only VLAD or NetVLAD on a backbone can."
-        )
+        raise InputError(f"A {model.method} model cannot be exported: only VLAD or NetVLAD on a backbone can.")
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     any_size = model.features.config["stages"][0]["kind"] == "conv"
@@ -57,9 +55,7 @@ def export_onnx(model: Model, path: Path, int8_images: Sequence[str] = ()) -> st
         shapes = [(2, height, width), (1, width, height), (3, 96, 160)] if any_size else [(3, height, width)]
         worst = min(_cosine(module, session, _test_pattern(*shape)) for shape in shapes)
         if not worst >= MIN_COSINE:
-            raise InputError(
-                f"ONNX Runtime disagrees with PyTorch (cosine {worst:.5f}), so nothing was written."
-            )
+            raise InputError(f"ONNX Runtime disagrees with PyTorch (cosine {worst:.5f}), so nothing was written.")
         sizes = f"any size; the model expects about {width} x {height}" if any_size else f"{width} x {height}"
         lines = [f"Wrote {path}. Input: RGB from 0 to 1, (B, 3, H, W), {sizes}."]
         lines.append(f"In float32, ONNX Runtime agrees with PyTorch to a cosine of {worst:.6f}.")
@@ -106,7 +102,7 @@ def _cosine(module: Exported, session: Any, images: Tensor) -> float:
 def _inputs(paths: Sequence[str], sizing: Sizing, label: str) -> Iterator[np.ndarray]:
     with progress(label, len(paths)) as bar:
         for path in paths:
-            yield decode(path, sizing)[0].transpose(2, 0, 1)[None].astype(np.float32) / 255
+            yield decode(path, sizing).transpose(2, 0, 1)[None].astype(np.float32) / 255
             bar.update()
 
 
@@ -135,9 +131,7 @@ def _quantise(model: Model, exact: Path, target: Path, paths: Sequence[str]) -> 
             target,
             Reader(),
             op_types_to_quantize=list(kinds),
-            nodes_to_quantize=[
-                node.name for node in nodes[convs[0] : convs[-1] + 3] if node.op_type in kinds
-            ],
+            nodes_to_quantize=[node.name for node in nodes[convs[0] : convs[-1] + 3] if node.op_type in kinds],
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             # Without VNNI, x86 sums products of 8-bit numbers in 16 bits, which can overflow.

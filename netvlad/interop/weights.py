@@ -34,9 +34,7 @@ def import_weights(path: Path) -> tuple[Model, str]:
         elif any(key.startswith("backbone.") for key in state):
             model, source = _from_benchmark(state), "a deep-visual-geo-localization-benchmark checkpoint"
         else:
-            raise InputError(
-                f"{path} has neither encoder.* nor backbone.* tensors, so it is of no known tool."
-            )
+            raise InputError(f"{path} has neither encoder.* nor backbone.* tensors, so it is of no known tool.")
     model.notes.float32 = True
     return model, source
 
@@ -45,9 +43,7 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     """Torch's restricted loader runs no code. It may also build the NumPy numbers that these tools save."""
     builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
     allowed: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8"))]
-    allowed += [
-        (f, f"numpy.{core}.multiarray.{name}") for name, f in builders.items() for core in ("core", "_core")
-    ]
+    allowed += [(f, f"numpy.{core}.multiarray.{name}") for name, f in builders.items() for core in ("core", "_core")]
     try:
         with torch.serialization.safe_globals(allowed):
             saved = torch.load(path, "cpu", weights_only=True)
@@ -68,9 +64,7 @@ def _vgg(features: Mapping[str, Tensor]) -> Backbone:
     return create_backbone("vgg16", "conv5_3", False, state)
 
 
-def _assemble(
-    sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], rest: Mapping[str, Tensor]
-) -> Model:
+def _assemble(sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], rest: Mapping[str, Tensor]) -> Model:
     """`tensors` are the layer's: `centroids` (K, D), `conv.weight` (K, D, 1, 1) and perhaps `conv.bias`."""
     names = {"centroids": "centroids", "conv.weight": "weight", "conv.bias": "bias"}
     if missing := [key for key in ("centroids", "conv.weight") if key not in tensors]:
@@ -99,9 +93,7 @@ def _from_benchmark(state: dict[str, Tensor]) -> Model:
     if "1.weight" not in tensors:  # no batch norm after the first convolution
         backbone = _vgg(tensors)
     else:
-        named = {
-            re.sub(r"^\d+", lambda m: RESNET_CHILDREN.get(m[0], m[0]), key): t for key, t in tensors.items()
-        }
+        named = {re.sub(r"^\d+", lambda m: RESNET_CHILDREN.get(m[0], m[0]), key): t for key, t in tensors.items()}
         deep = "layer3.2.conv1.weight" in named
         name = "resnet101" if "layer3.6.conv1.weight" in named else "resnet50" if deep else "resnet18"
         last = "layer4" if any(key.startswith("layer4") for key in named) else "layer3"
@@ -130,16 +122,12 @@ def _from_authors(path: Path) -> Model:
         # The authors flatten as d * K + k, and this package as k * D + d.
         directions = projection.reshape(dim, clusters, len(bias)).permute(2, 1, 0).flatten(1)
     except Exception as error:  # scipy reports a damaged file in many ways
-        raise InputError(
-            f"{path} is damaged or lacks a layer of the authors' VGG16 struct ({error!r})."
-        ) from error
+        raise InputError(f"{path} is damaged or lacks a layer of the authors' VGG16 struct ({error!r}).") from error
     network = _vgg(features)
     backbone = Backbone(network.config["stages"], mean, [1, 1, 1])
     backbone.load_state_dict(network.state_dict())
     tensors = {"centroids": -minus_centres.T, "conv.weight": assignment.T}
-    model = _assemble(
-        _unsnapped(1024 * 768), backbone, tensors, {f"layer {i}": t[0] for i, t in layers.items()}
-    )
+    model = _assemble(_unsnapped(1024 * 768), backbone, tensors, {f"layer {i}": t[0] for i, t in layers.items()})
     model.whitening = Whitening(dim * clusters, len(bias), project=True)
     model.whitening.directions, model.whitening.bias = directions, bias
     return model

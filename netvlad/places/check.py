@@ -88,7 +88,7 @@ def split_warnings(split: Split) -> Iterator[str]:
 
 def overlap_warnings(places: Places) -> Iterator[str]:
     for first, second in combinations(places.split_names, 2):
-        one, other = places[places.splits == first], places[places.splits == second]
+        one, other = (places[np.asarray(places.splits) == name] for name in (first, second))
         gaps = one.tree.query(other.positions, distance_upper_bound=places.radius + 1, workers=-1)[0]
         if close := int((gaps <= places.radius).sum()):
             yield f"The splits overlap: {close} {second} images lie within {places.radius:g} {places.unit} of {first}."
@@ -110,17 +110,8 @@ def plot_splits(places: Places, path: Path) -> None:
     for name, colour in {"all": "C0", "train": "C0", "val": "C1", "test": "C2", "": "lightgrey"}.items():
         for role, rows, style in (("database", ~is_query, "o"), ("queries", is_query, "+")):
             if len(points := places.plane[rows & (labels == name)]):
-                axes.plot(
-                    *points.T,
-                    style,
-                    color=colour,
-                    markersize=4,
-                    alpha=0.5,
-                    label=f"{name or 'unused'} {role}",
-                )
-    axes.set(
-        aspect="equal", adjustable="datalim", xlabel=f"east ({places.unit})", ylabel=f"north ({places.unit})"
-    )
+                axes.plot(*points.T, style, color=colour, markersize=4, alpha=0.5, label=f"{name or 'unused'} {role}")
+    axes.set(aspect="equal", adjustable="datalim", xlabel=f"east ({places.unit})", ylabel=f"north ({places.unit})")
     figure.legend(loc="outside upper center", ncols=4)
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=120)

@@ -70,7 +70,5 @@ def _image_paths(base: Path, names: list[str], query: bool) -> list[str]:
     layouts = [(base / folder, suffix) for folder in folders for suffix in (".jpg", ".png")]
     stems = [name.removesuffix(".jpg") for name in names]
     usual = next(layout for layout in layouts if layout[0].is_dir())
-    folder, suffix = next(
-        (layout for layout in layouts if (layout[0] / (stems[0] + layout[1])).is_file()), usual
-    )
+    folder, suffix = next((layout for layout in layouts if (layout[0] / (stems[0] + layout[1])).is_file()), usual)
     return [f"{folder}/{stem}{suffix}" for stem in stems]

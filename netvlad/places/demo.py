@@ -51,9 +51,7 @@ def _draw_front(random: np.random.Generator) -> Image.Image:
         width, top = int(random.integers(70, 150)), int(random.integers(25, 100))
         draw.rectangle((left, top, left + width, ground), _colour(random, 110, 210), "black")
         if random.random() < 0.5:
-            draw.polygon(
-                [(left, top), (left + width / 2, top - 25), (left + width, top)], _colour(random, 50, 110)
-            )
+            draw.polygon([(left, top), (left + width / 2, top - 25), (left + width, top)], _colour(random, 50, 110))
         window = [draw.rectangle, draw.ellipse][random.integers(2)]
         across, down = random.integers(18, 44, 2).tolist()
         glass, (wide, tall) = _colour(random, 20, 80), random.uniform(0.35, 0.8, 2)

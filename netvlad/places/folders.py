@@ -53,9 +53,7 @@ def read_folders(root: PathLike, radius: float = 25) -> Places:
     split_folders = [(SPLIT_WORDS[name], path) for name, path in inside.items() if name in SPLIT_WORDS]
     rows: list[tuple[str, str, bool]] = []
     for split, folder in split_folders or [("", Path(base))]:
-        roles = {
-            IS_QUERY_WORDS[name]: path for name, path in _subfolders(folder).items() if name in IS_QUERY_WORDS
-        }
+        roles = {IS_QUERY_WORDS[name]: path for name, path in _subfolders(folder).items() if name in IS_QUERY_WORDS}
         for is_query in (False, True):
             role_folder = roles.get(is_query, folder / ("queries" if is_query else "database"))
             paths = images_in(role_folder) if is_query in roles else []
@@ -68,9 +66,7 @@ def read_folders(root: PathLike, radius: float = 25) -> Places:
     paths, splits, queries = map(list, zip(*rows, strict=True))
     parsed = [parse_name(path) for path in paths]
     if unnamed := [path for path, found in zip(paths, parsed, strict=True) if found is None]:
-        raise InputError(
-            f"These names have no coordinates. Write them as @east@north@...@.jpg:{listing(unnamed)}"
-        )
+        raise InputError(f"These names have no coordinates. Write them as @east@north@...@.jpg:{listing(unnamed)}")
     east, north, zones, headings, times = zip(*filter(None, parsed), strict=True)
     positions, geographic = _locate(np.column_stack([east, north]), np.array(zones), paths)
     try:
@@ -95,9 +91,7 @@ def _subfolders(folder: PathLike) -> dict[str, Path]:
     return {path.name.lower(): path for path in sorted(Path(folder).iterdir()) if path.is_dir()}
 
 
-def _locate(
-    east_north: np.ndarray, zones: np.ndarray, paths: list[str]
-) -> tuple[np.ndarray, np.ndarray | None]:
+def _locate(east_north: np.ndarray, zones: np.ndarray, paths: list[str]) -> tuple[np.ndarray, np.ndarray | None]:
     """Within one zone the numbers are used as they stand, as published results use them."""
     if len(set(zones.tolist()) - {0}) <= 1:
         return on_the_ground(east_north), None

@@ -31,9 +31,8 @@ def from_utm(east_north: np.ndarray, zones: np.ndarray) -> np.ndarray:
     geographic = np.empty_like(east_north)
     for zone in np.unique(zones):
         projection = Proj(proj="utm", zone=abs(zone), south=bool(zone < 0), ellps="WGS84")
-        geographic[zones == zone] = np.column_stack(
-            projection(*east_north[zones == zone].T, inverse=True)[::-1]
-        )
+        east, north = east_north[zones == zone].T
+        geographic[zones == zone] = np.column_stack(projection(east, north, inverse=True)[::-1])
     return geographic
 
 

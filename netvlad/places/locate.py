@@ -22,9 +22,7 @@ def positions_of(images: Sequence[Source]) -> list[Position | None]:
     positions: list[Position | None] = [found and {"x": found.east, "y": found.north} for found in named]
     if zoned := {row: found for row, found in enumerate(named) if found and found.zone}:
         table = np.array([found[:3] for found in zoned.values()])
-        for row, (latitude, longitude) in zip(
-            zoned, from_utm(table[:, :2], table[:, 2].astype(int)), strict=True
-        ):
+        for row, (latitude, longitude) in zip(zoned, from_utm(table[:, :2], table[:, 2].astype(int)), strict=True):
             positions[row] = {"latitude": latitude, "longitude": longitude, **(positions[row] or {})}
     unnamed = [row for row, found in enumerate(named) if not found]
     for row, tags in zip(unnamed, read_all(read_tags, [images[row] for row in unnamed]), strict=True):
@@ -39,10 +37,7 @@ def positions_in_table(table: PathLike, paths: Sequence[str]) -> list[Position |
     places = read_table(table)
     keys = ("x", "y", "z") if places.geographic is None else ("latitude", "longitude")
     values = places.positions if places.geographic is None else places.geographic
-    known = {
-        path: dict(zip(keys, row, strict=True))
-        for path, row in zip(places.paths, values.tolist(), strict=True)
-    }
+    known = {path: dict(zip(keys, row, strict=True)) for path, row in zip(places.paths, values.tolist(), strict=True)}
     if not any(path in known for path in paths):
         raise InputError(f"{table} names none of the images. Its paths start from its own folder.")
     return [known.get(path) for path in paths]

@@ -15,17 +15,13 @@ SUBTASKS = ("all", "s2w", "w2s", "o2n", "n2o", "d2n", "n2d")
 CITY_GAP = 1e6  # the files give no UTM zone, so each city gets a plane of its own
 
 
-def read_msls(
-    root: PathLike, cities: list[str] | None = None, subtask: str = "all", radius: float = 25
-) -> Places:
+def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "all", radius: float = 25) -> Places:
     """`cities` limits the training cities. Panoramas, and queries with no right answer, are dropped."""
     check_choice("data.subtask", subtask, SUBTASKS)
     base = Path(absolute(root)) / "train_val"
     present = sorted(folder.parent.name for folder in base.glob("*/database"))
     if not present:
-        raise InputError(
-            f"There are no cities in {base}. data.root must hold train_val/CITY/{{database,query}}."
-        )
+        raise InputError(f"There are no cities in {base}. data.root must hold train_val/CITY/{{database,query}}.")
     for city in cities or []:
         check_choice("city", city, present)
     rows = []
@@ -51,16 +47,9 @@ def _read_images(folder: Path, subtask: str) -> list[tuple[str, float, float, fl
             for name in ("raw", "postprocessed", "subtask_index")
         ]
         return [
-            (
-                f"{folder}/images/{post['key']}.jpg",
-                float(post["easting"]),
-                float(post["northing"]),
-                float(raw["ca"]),
-            )
+            (f"{folder}/images/{post['key']}.jpg", float(post["easting"]), float(post["northing"]), float(raw["ca"]))
             for raw, post, tasks in zip(*tables, strict=True)
             if tasks[subtask].lower() == "true" and raw["pano"].lower() != "true"
         ]
     except (OSError, KeyError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot read the CSV files in {folder} ({error!r}). Unpack the metadata again."
-        ) from error
+        raise InputError(f"Cannot read the CSV files in {folder} ({error!r}). Unpack the metadata again.") from error

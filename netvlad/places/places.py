@@ -93,9 +93,7 @@ class Split:
         """For each query, the number of right answers."""
         if self.database.other_visits_only:
             return np.bincount(self.pairs(self.radius)[0], minlength=len(self.queries))
-        return self.database.tree.query_ball_point(
-            self.queries.positions, self.radius, return_length=True, workers=-1
-        )
+        return self.database.tree.query_ball_point(self.queries.positions, self.radius, return_length=True, workers=-1)
 
     def same_visit(self, queries: np.ndarray, database: np.ndarray) -> np.ndarray:
         if self.queries.visits is None or self.database.visits is None:

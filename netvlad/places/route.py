@@ -31,9 +31,7 @@ def read_route(database: PathLike, queries: PathLike, tolerance: float = 2) -> P
     is_query = np.repeat([False, True], [len(walk) for walk in walks])
     positions = np.zeros((len(is_query), 3))
     positions[:, 0] = frames[0] + frames[1]
-    return Places(
-        np.array(walks[0] + walks[1], object), positions, is_query=is_query, radius=tolerance, unit="frames"
-    )
+    return Places(np.array(walks[0] + walks[1], object), positions, is_query=is_query, radius=tolerance, unit="frames")
 
 
 def _frame_numbers(paths: list[str]) -> list[int]:

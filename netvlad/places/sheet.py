@@ -28,15 +28,11 @@ class Sheet:
 
     def fail(self, column: str, row: int, advice: str) -> NoReturn:
         value = self.columns[column][row]
-        raise InputError(
-            f"{self.path}, line {self.lines[row]}: {self.headers[column]} is '{value}'. {advice}"
-        )
+        raise InputError(f"{self.path}, line {self.lines[row]}: {self.headers[column]} is '{value}'. {advice}")
 
     def texts(self, column: str) -> list[str]:
         """Without the apostrophe that keeps a cell from being run as a formula."""
-        return [
-            c[1:] if c[:1] == "'" and c[1:].startswith(FORMULA_STARTS) else c for c in self.columns[column]
-        ]
+        return [c[1:] if c[:1] == "'" and c[1:].startswith(FORMULA_STARTS) else c for c in self.columns[column]]
 
     def choices(self, column: str, words: Mapping[str, object]) -> np.ndarray:
         try:
@@ -69,9 +65,7 @@ class Sheet:
                 if marks == [","]:
                     doubt = doubt or (name, row)
         if doubt:
-            self.fail(
-                *doubt, "The comma may mark decimals or thousands. Save the numbers with a decimal point."
-            )
+            self.fail(*doubt, "The comma may mark decimals or thousands. Save the numbers with a decimal point.")
         return "."
 
 
@@ -121,9 +115,7 @@ def _readings(path: Path) -> Iterator[Iterable[list[str]]]:
             raise InputError(f"Cannot read {path}: {error}. Save it again as .xlsx or .csv.") from error
         for name in book.sheet_names:
             rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            yield (
-                [str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row] for row in rows
-            )
+            yield ([str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row] for row in rows)
     else:
         from charset_normalizer import from_path
 
@@ -141,9 +133,7 @@ def _find_columns(header: list[str], spellings: Mapping[str, Sequence[str]], pat
     return {name: keys.index(word) for name, word in found.items() if word}
 
 
-def _collect(
-    path: Path, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]]
-) -> Sheet:
+def _collect(path: Path, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]]) -> Sheet:
     sheet = Sheet(path, {name: [] for name in places}, [], {name: header[at] for name, at in places.items()})
     targets = [(sheet.columns[name].append, at) for name, at in places.items()]
     for line, row in rows:

@@ -44,9 +44,7 @@ def _revisits(places: Places, visits: np.ndarray) -> np.ndarray:
         rows = members[visit]
         is_query[rows] = covered[rows] & (labels[visit] != UNKNOWN_VISIT)
         database = cKDTree(places.positions[rows[~is_query[rows]]])
-        covered[database.sparse_distance_matrix(places.tree, places.radius, output_type="ndarray")["j"]] = (
-            True
-        )
+        covered[database.sparse_distance_matrix(places.tree, places.radius, output_type="ndarray")["j"]] = True
     return is_query
 
 
@@ -86,8 +84,7 @@ def _districts(places: Places, shares: dict[str, float]) -> np.ndarray:
         labels = np.searchsorted(cuts, along)
         labels[(np.abs(along[:, None] - cuts) <= places.radius * 0.501).any(1)] = -1
         queries, database = (
-            np.bincount(labels[rows] + 1, minlength=len(goals) + 1)[1:]
-            for rows in (matchable, ~places.is_query)
+            np.bincount(labels[rows] + 1, minlength=len(goals) + 1)[1:] for rows in (matchable, ~places.is_query)
         )
         score = (queries / goals).min() * database.all()
         if score > best_score:
@@ -105,6 +102,4 @@ def _districts(places: Places, shares: dict[str, float]) -> np.ndarray:
 
 def directions(plane: np.ndarray) -> list[np.ndarray]:
     """Each point's coordinate along evenly turned directions."""
-    return [
-        plane @ [np.cos(angle), np.sin(angle)] for angle in np.arange(DIRECTIONS) * 2 * np.pi / DIRECTIONS
-    ]
+    return [plane @ [np.cos(angle), np.sin(angle)] for angle in np.arange(DIRECTIONS) * 2 * np.pi / DIRECTIONS]

@@ -67,9 +67,7 @@ def read_table(path: PathLike, root: PathLike | None = None, radius: float = 25)
 def _geographic(sheet: Sheet) -> np.ndarray:
     geographic = sheet.numbers(["latitude", "longitude"], small=True)
     for row, place in np.argwhere(np.abs(geographic) > [90, 360]):
-        advice = (
-            "That is out of range for degrees. Are the columns swapped, or in metres (name them x and y)?"
-        )
+        advice = "That is out of range for degrees. Are the columns swapped, or in metres (name them x and y)?"
         sheet.fail(["latitude", "longitude"][place], row, advice)
     return geographic
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from netvlad.errors import InputError
-from netvlad.retrieval.ranking import Ranking
+from netvlad.retrieval.ranking import Index, Ranking
 
 GPU_MAX_K = 2048  # FAISS's limit for selection on a GPU
 GPU_TILE_BYTES = 2**29  # each for scratch space, queries and database, so that torch keeps the rest
@@ -86,7 +86,7 @@ class Codec:
 
     @classmethod
     def fit(cls, sample: np.ndarray, map_size: int) -> "Codec":
-        dim = min(PROJECTED_DIM, sample.shape[1] // 2 * 2)
+        dim = min(PROJECTED_DIM, *sample.shape) // 2 * 2
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             leading = torch.svd_lowrank(torch.from_numpy(sample), q=dim)[2]
@@ -97,6 +97,9 @@ class Codec:
         quantiser = faiss.index_factory(dim, f"IVF{cells},PQ{parts}x4np", faiss.METRIC_INNER_PRODUCT)
         quantiser.train(sample @ projection)
         return cls(projection, faiss.serialize_index(quantiser))
+
+    def new_index(self) -> Index:
+        return CompressedIndex(self)
 
     def project(self, vectors: np.ndarray) -> np.ndarray:
         return vectors @ self.arrays["projection"]

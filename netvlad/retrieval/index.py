@@ -1,10 +1,13 @@
 """The index that suits a model."""
 
-from netvlad.model import Encoded, Model
+from typing import Any
+
+from netvlad.model import Model
 from netvlad.retrieval.ranking import Index
 
 
-def build_index(model: Model, encoded: Encoded | None = None) -> Index:
+def build_index(model: Model, encoded: Any = None) -> Index:
+    """`encoded` is what `model.encode` gave for the images to start with."""
     index: Index
     if model.is_sparse:
         from netvlad.retrieval.inverted import InvertedFile

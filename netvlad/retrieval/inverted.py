@@ -90,7 +90,5 @@ class InvertedFile:
         lists.data ^= np.repeat(query.signatures, np.diff(lists.indptr))
         distances = np.bitwise_count(lists.data)
         close = np.flatnonzero(distances <= MAX_HAMMING)
-        votes = MATCH_WEIGHTS[distances[close]] * np.repeat(
-            weights, np.diff(close.searchsorted(lists.indptr))
-        )
+        votes = MATCH_WEIGHTS[distances[close]] * np.repeat(weights, np.diff(close.searchsorted(lists.indptr)))
         return np.bincount(lists.indices[close], votes, file.shape[1])

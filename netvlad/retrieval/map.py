@@ -159,10 +159,7 @@ class Map:
 
     def index(self) -> Index:
         if self._index is None:
-            if self.codec:
-                from netvlad.retrieval.dense import CompressedIndex
-
-            self._index = CompressedIndex(self.codec) if self.codec else build_index(self.model)
+            self._index = self.codec.new_index() if self.codec else build_index(self.model)
         for segment in self.segments[self._indexed :]:
             self._index.add(segment.encoded())
             self._indexed += 1
@@ -224,8 +221,7 @@ class Map:
     def _default_names(self, images: Sequence[Source]) -> list[str]:
         """A path as it was given; for an image with none, its number in the map."""
         return [
-            str(image if isinstance(image, str | os.PathLike) else row)
-            for row, image in enumerate(images, len(self))
+            str(image if isinstance(image, str | os.PathLike) else row) for row, image in enumerate(images, len(self))
         ]
 
     def _find(self, row: int) -> tuple[Segment, int]:

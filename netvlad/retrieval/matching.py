@@ -13,7 +13,6 @@ from netvlad.errors import InputError
 from netvlad.features.backbone import Backbone
 from netvlad.features.local import Extractor, ImageFeatures
 from netvlad.features.sift import SIFT_PIXELS, Sift
-from netvlad.images.batches import map_batches
 from netvlad.images.decode import Source
 from netvlad.images.sizing import Sizing
 from netvlad.model import Model
@@ -23,7 +22,7 @@ from netvlad.work import in_threads, progress
 Loader = Callable[[list[int]], list[ImageFeatures]]  # from row numbers
 
 MIN_INLIERS = 12  # unrelated photos seldom reach this
-RERANK_WEIGHT = 1.0
+RERANK_WEIGHT = 0.5
 HELD_IMAGES = 1024  # whose features are in memory at once
 NO_INLIERS = np.zeros((0, 4), np.float32)
 
@@ -52,15 +51,7 @@ class Matcher:
         return cls(model.features, model.sizing, model.device, ratio=None, tolerance=0.1)
 
     def extract(self, images: Sequence[Source]) -> list[ImageFeatures]:
-        windows = map_batches(
-            lambda pixels: map(self.prepare, self.features(pixels).split()),
-            images,
-            self.sizing,
-            self.device,
-            self.features.grey,
-            "Local features",
-        )
-        return [image for window in windows for image in window]
+        return [self.prepare(image) for image in self.features.each(images, self.sizing, self.device)]
 
     def prepare(self, image: ImageFeatures) -> ImageFeatures:
         descriptors = unit(image.descriptors).to(self.device, pick_dtype(self.device))
@@ -86,9 +77,7 @@ class Matcher:
 
         if len(matches) < 6:
             return NO_INLIERS
-        _, agree = cv2.findHomography(
-            matches[:, :2], matches[:, 2:], cv2.RANSAC, self.tolerance, maxIters=500
-        )
+        _, agree = cv2.findHomography(matches[:, :2], matches[:, 2:], cv2.RANSAC, self.tolerance, maxIters=500)
         return NO_INLIERS if agree is None else matches[agree.ravel() > 0]
 
     def compare(
@@ -117,9 +106,7 @@ class Matcher:
         """Reorder the first `depth` of each row. Scores stay the retrieval's. Also gives their inliers."""
         order = np.tile(np.arange(ranking.ids.shape[1]), (len(ranking.ids), 1))
         evidence = []
-        for row, (features, inliers) in enumerate(
-            self.compare(ranking.ids[:, :depth], load_database, load_queries)
-        ):
+        for row, (features, inliers) in enumerate(self.compare(ranking.ids[:, :depth], load_database, load_queries)):
             counts = np.array([len(found) for found in inliers])
             if self.ratio:  # a few SIFT inliers are chance, and many are proof
                 merit = np.where(counts >= MIN_INLIERS, counts, 0)

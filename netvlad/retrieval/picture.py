@@ -25,9 +25,7 @@ def check_picture(path: Path, queries: int, k: int) -> None:
         )
 
 
-def draw_matches(
-    stored: Map, queries: Mapping[str, str], results: Sequence[Sequence[Match]], path: Path
-) -> None:
+def draw_matches(stored: Map, queries: Mapping[str, str], results: Sequence[Sequence[Match]], path: Path) -> None:
     rows: list[list[Image.Image]] = []
     for (name, source), matches in zip(queries.items(), results, strict=True):
         query = _fitted(source)
@@ -47,9 +45,7 @@ def _fitted(source: str | bytes) -> Image.Image:
     return ImageOps.contain(picture(source, 4 * WIDTH * HEIGHT), (WIDTH, HEIGHT))
 
 
-def _panel(
-    query: Image.Image, name: str, photo: Image.Image | None = None, match: Match | None = None
-) -> Image.Image:
+def _panel(query: Image.Image, name: str, photo: Image.Image | None = None, match: Match | None = None) -> Image.Image:
     panel = Image.new("RGB", (2 * WIDTH, HEIGHT + CAPTION), "white")
     panel.paste(query, (0, CAPTION))
     draw = ImageDraw.Draw(panel)
@@ -60,8 +56,6 @@ def _panel(
         draw.text((WIDTH + 2, 5), f"{match.score:.3f}{inliers}: {match.name[-26:]}", "black", font_size=12)
         if match.points is not None:
             points = match.points[:: len(match.points) // MAX_LINES + 1]
-            for line in points * np.array([*query.size, *photo.size]) + np.array(
-                [0, CAPTION, WIDTH, CAPTION]
-            ):
+            for line in points * np.array([*query.size, *photo.size]) + np.array([0, CAPTION, WIDTH, CAPTION]):
                 draw.line(line.tolist(), "lime")
     return panel

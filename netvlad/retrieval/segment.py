@@ -50,9 +50,7 @@ def write_segment(
     arrays = {
         "names": np.frombuffer(zlib.compress("\0".join(names).encode(errors="surrogateescape")), np.uint8),
         "digests": digests.view(np.uint8),
-        "positions": np.array(
-            [[(position or {}).get(key, np.nan) for key in keys] for position in positions]
-        ),
+        "positions": np.array([[(position or {}).get(key, np.nan) for key in keys] for position in positions]),
     }
     if isinstance(encoded, np.ndarray):
         arrays["vectors"] = encoded
@@ -61,7 +59,7 @@ def write_segment(
         arrays["counts"] = np.concatenate([bag.counts for bag in encoded])
         if signatures := [bag.signatures for bag in encoded if bag.signatures is not None]:
             arrays["signatures"] = np.concatenate(signatures)
-    checksums = {name: zlib.crc32(np.ascontiguousarray(array)) for name, array in arrays.items()}
+    checksums = {name: zlib.crc32(np.ascontiguousarray(array).data) for name, array in arrays.items()}
     if photos:
         arrays |= _ragged("photos", [np.frombuffer(photo, np.uint8) for photo in photos])
     if keypoints:
@@ -79,9 +77,7 @@ class Segment:
         if self.header["fingerprint"] != fingerprint:
             raise InputError(f"{path} was made by another model than its map's. Build the map anew.")
         self.holds = set(file.keys())
-        self.names = (
-            zlib.decompress(self._checked(file, "names")).decode(errors="surrogateescape").split("\0")
-        )
+        self.names = zlib.decompress(self._checked(file, "names")).decode(errors="surrogateescape").split("\0")
         self.digests = self._checked(file, "digests").view(DIGEST)
         self.positions = self._checked(file, "positions")
 

@@ -32,9 +32,7 @@ class Store:
         """The manifest, or None where a map has yet to be made."""
         if not self.manifest.exists():
             if (self.folder / "segments").exists():
-                raise InputError(
-                    f"The map {self.folder} is damaged: {self.manifest.name} is gone. Build it anew."
-                )
+                raise InputError(f"The map {self.folder} is damaged: {self.manifest.name} is gone. Build it anew.")
             if self.folder.is_file() or (any(self.folder.glob("[!.]*")) and not self.lock.exists()):
                 raise InputError(f"{self.folder} exists and is not a map. Name a map, or a new folder.")
             return None

@@ -30,12 +30,7 @@ class TrunkCache:
     """
 
     def __init__(
-        self,
-        backbone: Backbone,
-        sizing: Sizing,
-        paths: Sequence[str],
-        sizes: Sequence[Size],
-        device: torch.device,
+        self, backbone: Backbone, sizing: Sizing, paths: Sequence[str], sizes: Sequence[Size], device: torch.device
     ) -> None:
         self.backbone, self.sizing, self.paths, self.device = backbone, sizing, paths, device
         self.sizes = [sizing(size) for size in sizes]
@@ -69,23 +64,17 @@ class TrunkCache:
         if ranks.world() > 1:  # all must choose alike
             on_disk = bool(ranks.average(torch.tensor(float(on_disk), device=self.device)) == 1)
         if ranks.world() == 1 and (on_device or self.bytes <= settings.memory_gb * GB):
-            self.buffer = torch.empty(
-                self.offsets[-1], dtype=self.dtype, device=self.device if on_device else "cpu"
-            )
+            self.buffer = torch.empty(self.offsets[-1], dtype=self.dtype, device=self.device if on_device else "cpu")
             log.info("Trunk cache: %.2f GB in %s memory", self.bytes / GB, "GPU" if on_device else "main")
         elif on_disk:
             self.file = file
             file.touch()
             log.info("Trunk cache: %.2f GB in %s", self.bytes / GB, file)
         else:
-            log.warning(
-                "The trunk cache needs %.1f GB, over its budget. Training will be slower.", self.bytes / GB
-            )
+            log.warning("The trunk cache needs %.1f GB, over its budget. Training will be slower.", self.bytes / GB)
             return
         rows = range(local_rank, len(self.paths), local_ranks)
-        windows = map_batches(
-            self._trunk, [self.paths[row] for row in rows], self.sizing, self.device, label="Caching"
-        )
+        windows = map_batches(self._trunk, [self.paths[row] for row in rows], self.sizing, self.device, label="Caching")
         for row, hidden in zip(rows, chain.from_iterable(windows), strict=True):
             self._write(row, hidden.flatten())
         ranks.wait_for_all()
@@ -108,11 +97,9 @@ class TrunkCache:
         """A batch of images of one size, for `hidden` once it is on the device. Safe to call from a thread."""
         shape = self.shapes[self.sizes[rows[0]]]
         if self.buffer is not None:
-            return torch.stack(
-                [self.buffer[self.offsets[row] : self.offsets[row + 1]].view(shape) for row in rows]
-            )
+            return torch.stack([self.buffer[self.offsets[row] : self.offsets[row + 1]].view(shape) for row in rows])
         if self.file is None:
-            decoded = in_threads(lambda row: decode(self.paths[row], self.sizing)[0], rows)
+            decoded = in_threads(lambda row: decode(self.paths[row], self.sizing), rows)
             return torch.from_numpy(np.stack(list(decoded)))
         batch = torch.empty(len(rows), *shape, dtype=self.dtype)
         with self.file.open("rb") as file:

@@ -23,15 +23,11 @@ class Checkpoint:
     best_epoch: int = 0
     best_score: float = -1
     best_weights: dict[str, Tensor] = field(default_factory=dict)
-    history: list[dict[str, float]] = field(
-        default_factory=list
-    )  # validation before training, then each epoch
+    history: list[dict[str, float]] = field(default_factory=list)  # validation before training, then each epoch
 
     def save(self, path: Path) -> None:
         with replacing(path) as scratch:
-            torch.save(
-                {"version": FORMAT_VERSION, **{f.name: getattr(self, f.name) for f in fields(self)}}, scratch
-            )
+            torch.save({"version": FORMAT_VERSION, **{f.name: getattr(self, f.name) for f in fields(self)}}, scratch)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
@@ -39,8 +35,6 @@ class Checkpoint:
             state = torch.load(path, "cpu", weights_only=True)
             version = state.pop("version")
         except Exception as error:  # an unpickler fails in any number of ways
-            raise InputError(
-                f"{path} is damaged. Start anew from the best model, with model=FILE."
-            ) from error
+            raise InputError(f"{path} is damaged. Start anew from the best model, with model=FILE.") from error
         check_version(path, version, FORMAT_VERSION)
         return cls(**state)

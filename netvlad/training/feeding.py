@@ -56,7 +56,7 @@ class Feeder:
         """`function` of each image's trunk output, in order, with the work shared between ranks."""
 
         def compute(mine: np.ndarray) -> Tensor:
-            groups = self._groups(mine, 2 * batch_size(self.cache.sizing, self.device))
+            groups = self._groups(mine, 4 * batch_size(self.cache.sizing, self.device))
             results = None
             with progress(label, len(mine)) as bar:
                 for group, batch in zip(

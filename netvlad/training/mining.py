@@ -79,11 +79,9 @@ class Miner:
         if len(pool) > POOL and not self.recipe.candidates:
             pool = random.choice(pool, POOL, replace=False)
         remembered = self.remembered[queries]
-        pool = np.unique(
-            np.concatenate([pool, self.positives[queries].indices, remembered[remembered != NONE]])
-        )
+        pool = np.unique(np.concatenate([pool, self.positives[queries].indices, remembered[remembered != NONE]]))
         descriptors = embed(np.concatenate([pool, self.first_query + queries]))
-        draws = np.random.default_rng([random.integers(2**32), ranks.rank()])
+        draws = np.random.default_rng([int(random.integers(2**32)), ranks.rank()])
 
         def choose(places: np.ndarray) -> Tensor:
             chosen = []
@@ -98,9 +96,7 @@ class Miner:
         # In a shared batch even an easy negative is one more image for the other anchors.
         return images if self.recipe.share_batch else np.where(chosen[..., 1], images, NONE)
 
-    def _choose(
-        self, queries: np.ndarray, pool: np.ndarray, scores: Tensor, draws: np.random.Generator
-    ) -> Tensor:
+    def _choose(self, queries: np.ndarray, pool: np.ndarray, scores: Tensor, draws: np.random.Generator) -> Tensor:
         """(Q, 1 + negatives, 2): a place in the pool, and whether that image is within the margin."""
         positive = self.positives[queries][:, pool].toarray()
         negative = cdist(self.positions[self.first_query + queries], self.positions[pool]) > self.far
@@ -115,8 +111,7 @@ class Miner:
             return torch.nn.functional.pad(masked, (0, count), value=-torch.inf).topk(count)
 
         values, places = (
-            torch.cat(parts, 1)
-            for parts in zip(best(positive, 1), best(negative, self.recipe.negatives), strict=True)
+            torch.cat(parts, 1) for parts in zip(best(positive, 1), best(negative, self.recipe.negatives), strict=True)
         )
         violates = 2 * (values - values[:, :1]) + self.recipe.margin > 0
         return torch.stack([places.masked_fill(values.isinf(), NONE), violates.long()], 2)

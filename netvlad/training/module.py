@@ -71,9 +71,7 @@ class Training(pl.LightningModule):
         self.diverged = False
         if state.remembered is not None:
             if state.remembered.shape != self.miner.remembered.shape:
-                raise InputError(
-                    f"The training data has changed since the run in {job.folder}. Start a new run."
-                )
+                raise InputError(f"The training data has changed since the run in {job.folder}. Start a new run.")
             self.miner.remembered = state.remembered.numpy()
             self.load_state_dict(state.weights, strict=False)
 
@@ -82,13 +80,9 @@ class Training(pl.LightningModule):
 
     def on_fit_start(self) -> None:
         job, trainer = self.job, self.trainer
-        cache = TrunkCache(
-            self.backbone, job.model.sizing, job.train.paths + job.val.paths, job.sizes, self.device
-        )
+        cache = TrunkCache(self.backbone, job.model.sizing, job.train.paths + job.val.paths, job.sizes, self.device)
         self.feeder = Feeder(cache)
-        cache.fill(
-            job.settings.cache, job.cache_file(trainer.node_rank), trainer.local_rank, trainer.num_devices
-        )
+        cache.fill(job.settings.cache, job.cache_file(trainer.node_rank), trainer.local_rank, trainer.num_devices)
         if not self.state.history:
             if job.from_scratch:
                 self._initialise_layer()
@@ -97,9 +91,7 @@ class Training(pl.LightningModule):
     def _initialise_layer(self) -> None:
         seed, database = self.job.settings.seed, len(self.job.train.database)
         images = np.random.default_rng(seed).choice(database, min(INIT_IMAGES, database), replace=False)
-        each = min(
-            INIT_DESCRIPTORS // len(images), self.backbone.expected_count(self.job.model.sizing.pixels)
-        )
+        each = min(INIT_DESCRIPTORS // len(images), self.backbone.expected_count(self.job.model.sizing.pixels))
         generator = torch.Generator().manual_seed(seed)
 
         def draw(hidden: Tensor) -> Tensor:
@@ -115,14 +107,10 @@ class Training(pl.LightningModule):
             ranks.copy_from_first(parameter)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]},
             {"params": [self.layer.centroids]},
-            {
-                "params": [
-                    parameter for parameter in (self.layer.weight, self.layer.bias) if parameter is not None
-                ]
-            },
+            {"params": [parameter for parameter in (self.layer.weight, self.layer.bias) if parameter is not None]},
         ]
         options: dict[str, Any] = {"weight_decay": self.recipe.weight_decay, "fused": True}
         optimizer = (
@@ -161,9 +149,7 @@ class Training(pl.LightningModule):
                     bar.update()
 
     def _mining_descriptors(self, images: np.ndarray) -> Tensor:
-        return self.feeder.map(
-            lambda hidden: self.describe(hidden).to(self.backbone.compute_dtype), images, "Mining"
-        )
+        return self.feeder.map(lambda hidden: self.describe(hidden).to(self.backbone.compute_dtype), images, "Mining")
 
     def on_train_epoch_start(self) -> None:
         # Adam's steps ignore a parameter's scale, and the assignment's is alpha times the centroids'.
@@ -186,9 +172,7 @@ class Training(pl.LightningModule):
             loss = triplet_loss(gaps, batch.negatives, self.recipe.margin)
         else:
             loss = softmax_loss(gaps, batch.negatives, self.recipe.temperature)
-        self.recent.append(
-            torch.stack([loss, active_share(gaps, batch.negatives, self.recipe.margin)]).detach()
-        )
+        self.recent.append(torch.stack([loss, active_share(gaps, batch.negatives, self.recipe.margin)]).detach())
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
@@ -199,9 +183,7 @@ class Training(pl.LightningModule):
             self.recent = []
             self.diverged = not means.isfinite().all()
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            self.report(
-                {"train/loss": float(means[0]), "train/active_triplets": float(means[1]), "train/lr": rate}
-            )
+            self.report({"train/loss": float(means[0]), "train/active_triplets": float(means[1]), "train/lr": rate})
 
     def on_train_epoch_end(self) -> None:
         loss, active = torch.stack(self.epoch_means).mean(0).tolist()
@@ -217,27 +199,18 @@ class Training(pl.LightningModule):
         return self.state.epochs - self.state.best_epoch >= (self.recipe.patience or math.inf)
 
     def _close_epoch(self, training: dict[str, float]) -> None:
-        state, recalls = (
-            self.state,
-            self.validate(self.feeder.map(self.describe, self.val_images, "Validating")),
-        )
+        state, recalls = (self.state, self.validate(self.feeder.map(self.describe, self.val_images, "Validating")))
         state.history.append({"epoch": state.epochs, **training, **recalls})
         self.report({f"val/{name}": value for name, value in recalls.items()})
         improved = recalls["score"] > state.best_score
         figures = ", ".join(f"R@{rank} {recalls[f'recall@{rank}']:.1f}" for rank in RANKS)
         summary = (
-            "loss {loss:.3f}, {active_triplets:.0%} of triplets active".format(**training)
-            if training
-            else "untrained"
+            "loss {loss:.3f}, {active_triplets:.0%} of triplets active".format(**training) if training else "untrained"
         )
         log.info("Epoch %d: %s; validation %s%s", state.epochs, summary, figures, " (best)" * improved)
         state.weights = self.trained_weights()
         if improved:
-            state.best_epoch, state.best_score, state.best_weights = (
-                state.epochs,
-                recalls["score"],
-                state.weights,
-            )
+            state.best_epoch, state.best_score, state.best_weights = (state.epochs, recalls["score"], state.weights)
         state.optimizer = self.trainer.optimizers[0].state_dict()
         state.remembered = torch.from_numpy(self.miner.remembered)
         if ranks.rank() == 0:
@@ -257,15 +230,11 @@ class Training(pl.LightningModule):
             for split, held, asked in trials
         ]
         score = np.mean([outcome.recall(n) for outcome in outcomes for n in self.recipe.monitor])
-        agreed = ranks.copy_from_first(
-            torch.tensor(score, device=descriptors.device)
-        )  # ranks must stop together
+        agreed = ranks.copy_from_first(torch.tensor(score, device=descriptors.device))  # ranks must stop together
         return {f"recall@{n}": outcomes[0].recall(n) for n in RANKS} | {"score": float(agreed)}
 
     def trained_weights(self) -> dict[str, Tensor]:
-        return {
-            name: p.detach().to("cpu", copy=True) for name, p in self.named_parameters() if p.requires_grad
-        }
+        return {name: p.detach().to("cpu", copy=True) for name, p in self.named_parameters() if p.requires_grad}
 
     def report(self, metrics: dict[str, float]) -> None:
         for logger in self.trainer.loggers:

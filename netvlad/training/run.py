@@ -30,13 +30,8 @@ def create_trainer(options: dict[str, Any], logger: Logger) -> tuple[pl.Trainer,
     asked = str(options["precision"])
     dtype = pick_dtype(device, SPELLINGS.get(asked, asked))
     precision, name = next(pair for pair in LIGHTNING_PRECISIONS.items() if PRECISIONS[pair[1]] == dtype)
-    ours = {"accelerator": device.type, "precision": precision, "logger": logger}
-    unused = [
-        "enable_checkpointing",
-        "enable_progress_bar",
-        "enable_model_summary",
-        "use_distributed_sampler",
-    ]
+    ours: dict[str, Any] = {"accelerator": device.type, "precision": precision, "logger": logger}
+    unused = ["enable_checkpointing", "enable_progress_bar", "enable_model_summary", "use_distributed_sampler"]
     try:
         return pl.Trainer(**options | ours | dict.fromkeys(unused, False)), name
     except Exception as error:  # Lightning checks its arguments with several types
@@ -54,9 +49,7 @@ def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precisi
     device = trainer.strategy.root_device
     model.place("cpu", "float32")  # Lightning moves it, once each process has its device
     training.backbone.compute_dtype = PRECISIONS[precision]
-    trainer.fit_loop.max_epochs = (
-        0 if training.out_of_patience else max(job.epochs - training.state.epochs, 0)
-    )
+    trainer.fit_loop.max_epochs = 0 if training.out_of_patience else max(job.epochs - training.state.epochs, 0)
     try:
         trainer.fit(training)
         model.place(device, precision)

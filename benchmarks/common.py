@@ -1,0 +1,81 @@
+"""What the benchmarks share: the data, clocks, and the plain pipeline that ratios are taken against."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tabulate import tabulate
+
+from netvlad.devices import pick_device, pick_dtype
+from netvlad.work import CORES
+
+DEVICE = pick_device()
+_scratch = tempfile.TemporaryDirectory(prefix="netvlad-benchmark-")
+SCRATCH = Path(_scratch.name)
+
+
+def data(name):
+    if "NETVLAD_DATA" not in os.environ:
+        sys.exit("Set NETVLAD_DATA to the folder that docs/benchmarks.md describes.")
+    return Path(os.environ["NETVLAD_DATA"], name).absolute()
+
+
+def timed(function, *arguments, **options):
+    """Seconds, and the result."""
+    start = time.perf_counter()
+    result = function(*arguments, **options)
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def side_by_side(*functions, rounds=3):
+    """The best time of each. They take turns, so that a busy moment hits all alike."""
+    return [min(times) for times in zip(*([timed(f)[0] for f in functions] for _ in range(rounds)), strict=True)]
+
+
+class Finished(NamedTuple):
+    seconds: float
+    megabytes: float
+    output: str
+
+
+# A child's peak memory starts at its parent's, so a small process in between does the measuring.
+MEASURE = """import resource, subprocess, sys, time
+start = time.perf_counter()
+code = subprocess.call(sys.argv[1:])
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+sys.exit(code)"""
+
+
+def python(*arguments, check=True):
+    """A whole process: its wall time, peak memory and standard output."""
+    ran = subprocess.run(
+        [sys.executable, "-c", MEASURE, sys.executable, *map(str, arguments)], capture_output=True, text=True
+    )
+    if check and ran.returncode:
+        sys.exit(ran.stderr)
+    *output, figures = ran.stdout.splitlines()
+    return Finished(*map(float, figures.split()), "\n".join(output))
+
+
+def command(*arguments, check=True):
+    return python("-m", "netvlad", *arguments, check=check)
+
+
+def experiment(*arguments, folder=None):
+    """A Hydra command, and its metrics."""
+    folder = folder or tempfile.mkdtemp(dir=SCRATCH)
+    return command(*arguments, f"output_dir={folder}"), json.loads(Path(folder, "metrics.json").read_text())
+
+
+def show(headers, rows):
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{CORES} CPU cores"
+    print(f"\n{name}, {pick_dtype(DEVICE)}, torch {torch.__version__}")
+    print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)

@@ -1,0 +1,51 @@
+"""NetVLAD as the ports run it: Pillow, torchvision, float32, and the layer of the package `patchnetvlad`."""
+
+import torch
+import torchvision
+from common import DEVICE
+from patchnetvlad.models.netvlad import NetVLAD
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+from netvlad.work import CORES
+
+
+def plain_network(backbone):
+    """Weights are random, which does not change the time."""
+    if backbone == "vgg16":
+        layers, dim = list(torchvision.models.vgg16().features)[:-2], 512
+    else:
+        layers, dim = list(torchvision.models.resnet18().children())[:-3], 256
+    return nn.Sequential(*layers, NetVLAD(64, dim)).to(DEVICE).eval()
+
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self, paths, width, height):
+        self.paths = paths
+        normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        self.transform = transforms.Compose([transforms.Resize((height, width)), transforms.ToTensor(), normalise])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
+
+
+@torch.no_grad()
+def plain_embed(network, paths, width, height, workers=None):
+    workers = (CORES if DEVICE.type == "cuda" else 0) if workers is None else workers
+    batches = torch.utils.data.DataLoader(
+        Files(paths, width, height), 32 if DEVICE.type == "cuda" else 8, num_workers=workers
+    )
+    return torch.cat([network(batch.to(DEVICE)).cpu() for batch in batches])
+
+
+def reference_milliseconds():
+    """Plain float32 ResNet18 to layer3 on one 240 x 320 image: the yardstick between machines."""
+    from common import side_by_side
+
+    trunk, images = plain_network("resnet18")[:-1], torch.randn(16, 3, 240, 320, device=DEVICE)
+    with torch.no_grad():
+        return 1000 * side_by_side(lambda: trunk(images), rounds=5)[0] / 16

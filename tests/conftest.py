@@ -1,0 +1,115 @@
+import contextlib
+import io
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+import netvlad
+from netvlad.cli.main import main
+from netvlad.images.find import images_in
+from netvlad.places.demo import make_demo
+
+# Random weights, a shallow cut and small images: no download, and seconds a run.
+TINY = [
+    "backbone.weights=random",
+    "backbone.output_layer=layer2",
+    "backbone.train_from=layer2.1",
+    "backbone.pixels=6912",
+    "recipe.clusters=8",
+    "recipe.batch_queries=8",
+    "trainer.accelerator=cpu",
+]
+
+
+class Ran(NamedTuple):
+    out: str
+    err: str
+    failed: bool
+
+
+def run(*arguments):
+    """A command in this process. An exception other than an exit, which would be a traceback, fails the test."""
+    out, err, code = io.StringIO(), io.StringIO(), None
+    with (
+        mock.patch.object(sys, "argv", ["netvlad", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return Ran(out.getvalue(), err.getvalue() + (code if isinstance(code, str) else ""), bool(code))
+
+
+def ok(*arguments):
+    ran = run(*arguments)
+    assert not ran.failed, ran.err
+    return ran
+
+
+def refused(*arguments):
+    ran = run(*arguments)
+    assert ran.failed, ran.out
+    return ran.err
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "netvlad", *map(str, arguments)]
+
+
+def folders(root):
+    return ["data=folders", f"data.root={root}"]
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def street(tmp_path_factory):
+    root = tmp_path_factory.mktemp("street")
+    make_demo(root, train=40, val=15, test=15)
+    next((root / "images/val/queries").iterdir()).unlink()  # an odd count, for sharing between ranks
+    return root
+
+
+@pytest.fixture(scope="session")
+def photos(street):
+    return images_in(street / "images/test/database")
+
+
+@pytest.fixture(scope="session")
+def revisits(street):
+    """`revisits[i]` shows the place of `photos[i]`."""
+    return images_in(street / "images/test/queries")
+
+
+@pytest.fixture(scope="session")
+def trained(street, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    ok("train", *folders(street), *TINY, "trainer.max_epochs=4", "recipe.patience=null", f"output_dir={folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_files(trained, photos, tmp_path_factory):
+    folder, files = tmp_path_factory.mktemp("models"), {"netvlad": trained / "model.safetensors"}
+    for kind in ("sift-bow", "sift-vlad", "dense-sift-bow", "resnet18-vlad", "resnet18-bow"):
+        files[kind] = folder / f"{kind}.safetensors"
+        netvlad.fit(kind, photos, weights="random", device="cpu").save(files[kind])
+    return files
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "NETVLAD_DATA" not in os.environ:
+        pytest.skip("NETVLAD_DATA does not name the folder of real data")
+    return Path(os.environ["NETVLAD_DATA"])

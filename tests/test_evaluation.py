@@ -1,0 +1,129 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, folders, ok
+from scipy.stats import binomtest
+from test_mining import line
+
+import netvlad
+from netvlad.evaluation.recall import Outcome, precision_curve, rank
+from netvlad.features.backbone import Backbone
+from netvlad.places.folders import read_folders
+from netvlad.places.table import write_table
+from netvlad.retrieval.dense import DenseIndex
+
+
+def metrics(folder="out"):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def in_database_order(split, k):
+    """Every query likes the first database image best, then the second, and so on."""
+    index = DenseIndex(torch.device("cpu"))
+    index.add(np.linspace(1, 0.1, len(split.database), dtype=np.float32)[:, None])
+    return rank(split, index, np.ones((len(split.queries), 1), np.float32), k)
+
+
+def test_recall_counts_all_queries_and_includes_the_radius():
+    split = line([0, 100, 200], [25, 100, 225.001, 999])
+    outcome = Outcome(split, in_database_order(split, 20))
+    assert [outcome.recall(n) for n in (1, 2, 20)] == [25, 50, 50]
+    assert outcome.interval(1) == pytest.approx(100 * np.array(binomtest(1, 4).proportion_ci(method="wilson")))
+
+
+def test_tokyo_rules():
+    panoramas = line(range(120), [0], panoramas=np.arange(121) // 12)
+    assert in_database_order(panoramas, 3).ids.tolist() == [[0, 12, 24]]
+    dated = line(range(100), [0, 0], visits=[*[1] * 98, 2, 2, 1, 2])
+    dated = replace(dated, database=replace(dated.database, other_visits_only=True))
+    assert in_database_order(dated, 3).ids.tolist() == [[98, 99, -1], [0, 1, 2]]
+
+
+def test_the_precision_curve_treats_ties_together():
+    curve = precision_curve(np.array([0.5, 0.9, 0.5, -np.inf]), np.array([True, True, False, False]))
+    assert np.array(curve) == pytest.approx(np.array([[0.9, 0.5], [1, 2 / 3], [1, 2]]))
+
+
+def test_the_default_table_runs_the_trunk_once_for_all_methods(trained, street, monkeypatch):
+    seen, trunk = [], Backbone.trunk
+    monkeypatch.setattr(Backbone, "trunk", lambda self, pixels: seen.append(len(pixels)) or trunk(self, pixels))
+    printed = ok("eval", f"model={trained}/model.safetensors", *folders(street), "device=cpu", "output_dir=out").out
+    found = metrics()
+    assert sum(seen) == 60 + 6  # the report shows the clusters of six
+    assert list(found["methods"]) == ["netvlad", "vlad", "bow", "sift-vlad", "sift-bow"]
+    assert found["methods"]["netvlad"]["recall"] == metrics(trained)["methods"]["netvlad"]["recall"]
+    chance = found["protocol"]["chance_recall"]["1"]  # random weights at this size do little better than that
+    assert all(found["methods"][name]["recall"]["1"] > 5 * chance for name in ("sift-vlad", "sift-bow"))
+    assert "30 queries against 30" in printed and "within 25 m" in printed
+    rows = list(csv.DictReader(Path("out/queries.csv").read_text("utf-8-sig").splitlines()))
+    firsts = [row["first_right"] == "1" for row in rows if row["method"] == "bow"]
+    assert 100 * np.mean(firsts) == pytest.approx(found["methods"]["bow"]["recall"]["1"])
+
+
+def test_baselines_use_the_pretrained_weights_and_need_no_model(trained, street):
+    shared = [*folders(street), "baselines=[vlad]", "device=cpu", "precision=float32"]
+    ok("eval", f"model={trained}/model.safetensors", *shared, "output_dir=beside")
+    ok("eval", *TINY[:4], *shared, "output_dir=alone")
+    assert metrics("beside")["methods"]["vlad"]["recall"] == metrics("alone")["methods"]["vlad"]["recall"]
+
+
+def test_second_looks_reorder_only_the_top(trained, street):
+    ok(
+        "eval",
+        f"model={trained}/model.safetensors",
+        *folders(street),
+        "baselines=[]",
+        "rerank=5",
+        "verify=20",
+        "output_dir=out",
+    )
+    plain, reranked, verified = (
+        metrics()["methods"][f"netvlad{look}"]["recall"] for look in ("", "+rerank", "+verify")
+    )
+    assert reranked["5"] == plain["5"] and verified["20"] == plain["20"] and verified["1"] > plain["1"]
+
+
+def test_images_that_were_trained_on_are_avoided_or_declared(street):
+    write_table(replace(read_folders(street), splits=None), "all.csv")
+    data = ["data=table", "data.path=all.csv"]
+    ok("train", *data, *TINY, "trainer.max_epochs=0", "output_dir=run")
+    evaluate = ["eval", "model=run/model.safetensors", *data, "baselines=[]"]
+    assert "Split test" in ok(*evaluate).out
+    assert "was trained on" in ok(*evaluate, "split=all").out
+
+
+def test_calibration_reaches_the_precision_and_keeps_the_fingerprint(model_files, street):
+    shutil.copy(model_files["sift-bow"], "model")
+    ok("calibrate", "model=model", *folders(street), "unknown_precision=0.8")
+    assert netvlad.load("model").fingerprint == netvlad.load(model_files["sift-bow"]).fingerprint
+    ok("eval", "model=model", *folders(street), "split=val", "baselines=[]", "output_dir=out")
+    found = metrics()["methods"]["sift-bow"]["unknown_places"]
+    assert 80 <= found["precision"] < 90 and found["recall"] > 30
+
+
+def test_the_report_in_a_browser(trained, street):
+    browser = shutil.which("chromium")
+    if not browser:
+        pytest.skip("chromium is not installed")
+    hostile = "<img src=x onerror=document.title=1>&\"'"
+    shutil.copytree(street / "images/test", "data")
+    for file in Path("data/queries").iterdir():
+        file.rename(file.with_name(f"{file.stem}@@@@@@@@@@@{hostile}@.jpg"))
+    ok("eval", f"model={trained}/model.safetensors", *folders("data"), "baselines=[sift-bow]", "output_dir=out")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=browser).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(Path("out/report.html").absolute().as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert hostile in page.locator("h3").first.inner_text() and page.title().startswith("Place recognition")
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        total = page.locator("article:visible").count()
+        for name in ("failed", "disagree"):
+            page.check(f"#{name}")
+            assert 0 < page.locator("article:visible").count() == page.locator(f"article.{name}").count() < total

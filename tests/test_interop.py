@@ -1,0 +1,155 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from conftest import ok, refused
+from PIL import Image
+from scipy.io import savemat
+from torch import nn
+from torchvision.transforms import functional as transforms
+
+import netvlad
+from netvlad.images.decode import decode
+
+K = 4
+
+
+def plain_vlad(feature_map, weight, bias, centroids):
+    """(K, D), each row normalised."""
+    x = F.normalize(feature_map[0].flatten(1), dim=0)
+    shares = (weight @ x + bias[:, None]).softmax(0)
+    return F.normalize(torch.stack([(shares[k] * (x - centroids[k, :, None])).sum(1) for k in range(K)]))
+
+
+def imagenet(image):
+    return transforms.normalize(transforms.to_tensor(image), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])[None]
+
+
+def layer(dim):
+    return 20 * torch.randn(K, dim), torch.randn(K), 0.05 * torch.randn(K, dim)
+
+
+def assert_imports_as(path, image, wanted):
+    ok("import", path, "-o", "model")
+    assert netvlad.load("model").embed(image)[0] @ F.normalize(wanted.detach(), dim=0).numpy() >= 0.9999
+
+
+@pytest.fixture(scope="module")
+def vgg():
+    features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])[:29].requires_grad_(False)
+    for conv in features:
+        if isinstance(conv, nn.Conv2d):
+            nn.init.kaiming_normal_(conv.weight)
+    return features
+
+
+@pytest.fixture
+def image(photos):
+    return Image.open(photos[0]).resize((100, 75))
+
+
+def nanne(vgg, weight, bias, centroids):
+    state = {f"encoder.module.{key}": value for key, value in vgg.state_dict().items()}
+    state |= {"pool.module.centroids": centroids, "pool.module.conv.weight": weight[..., None, None]}
+    return {
+        "state_dict": state | {"pool.module.conv.bias": bias},
+        "recalls": {1: np.float64(0.8)},
+        "best_score": np.float64(0.9),
+    }
+
+
+def test_a_pytorch_netvlad_checkpoint(vgg, image):
+    parts = layer(512)
+    torch.save(nanne(vgg, *parts), "checkpoint.pth.tar")
+    assert_imports_as("checkpoint.pth.tar", image, plain_vlad(vgg(imagenet(image)), *parts).flatten())
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_benchmark_checkpoint(image, wrapped):
+    backbone = nn.Sequential(*list(torchvision.models.resnet18().children())[:-3])
+    backbone(torch.randn(4, 3, 64, 64))  # gives batch norm some statistics
+    weight, _, centroids = layer(256)
+    state = {f"backbone.{key}": value for key, value in backbone.state_dict().items()}
+    state |= {"aggregation.centroids": centroids, "aggregation.conv.weight": weight[..., None, None]}
+    saved = {"model_state_dict": {f"module.{key}": state[key] for key in state}, "recalls": np.ones(4)}
+    torch.save(saved if wrapped else state, "best.pth")
+    features = backbone.eval()(transforms.resize(imagenet(image), [480, 640]))
+    assert_imports_as("best.pth", image, plain_vlad(features, weight, torch.zeros(K), centroids).flatten())
+
+
+def test_the_authors_struct(vgg, image):
+    def weights(*tensors):
+        cell = np.empty(len(tensors), object)
+        for place, tensor in enumerate(tensors):
+            cell[place] = tensor.numpy()
+        return {"weights": cell}
+
+    (weight, _, centroids), mean = layer(512), torch.tensor([123.0, 117, 104])
+    projection, offset = torch.randn(512 * K, 32), torch.randn(32)
+    layers = [
+        weights(m.weight.permute(2, 3, 1, 0), m.bias) if isinstance(m, nn.Conv2d) else {"type": "relu"} for m in vgg
+    ]
+    layers += [{"type": "norm"}, weights(weight.T, -centroids.T), {"type": "norm"}, {"type": "norm"}]
+    layers.append(weights(projection[None, None], offset))
+    meta = {"normalization": {"averageImage": mean.expand(8, 8, 3).numpy()}}
+    savemat("struct.mat", {"net": {"layers": np.array(layers, object), "meta": meta}})
+    features = vgg((255 * transforms.to_tensor(image) - mean[:, None, None])[None])
+    vector = F.normalize(plain_vlad(features, weight, torch.zeros(K), centroids).T.flatten(), dim=0)
+    assert_imports_as("struct.mat", image, vector @ projection + offset)
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ("drop", "encoder.module.28.bias"),
+        ("drop", "pool.module.centroids"),
+        ("add", "encoder.30.weight"),
+        ("add", "WPCA.0.bias"),
+    ],
+)
+def test_missing_or_extra_tensors_are_an_error(vgg, change, key):
+    saved = nanne(vgg, *layer(512))
+    saved["state_dict"][key] = torch.zeros(1)
+    if change == "drop":
+        del saved["state_dict"][key]
+    torch.save(saved, "c.pth")
+    assert key.rpartition(".")[2] in refused("import", "c.pth", "-o", "model") and not Path("model").exists()
+
+
+def test_code_in_a_checkpoint_is_never_run():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    torch.save({"state_dict": Trap()}, "c.pth")
+    assert "never run" in refused("import", "c.pth", "-o", "model") and not Path("sprung").exists()
+
+
+def onnx_cosines(model_file, images):
+    session = pytest.importorskip("onnxruntime").InferenceSession("model.onnx")
+    model = netvlad.load(model_file, "cpu", "float32")
+    for image in images:
+        pixels = decode(image, model.sizing).transpose(2, 0, 1)[None].astype(np.float32) / 255
+        yield session.run(["embeddings"], {"images": pixels})[0][0] @ model.embed(image)[0]
+
+
+@pytest.mark.parametrize(("int8", "cosine"), [(False, 0.9999), (True, 0.95)])
+def test_onnx_agrees_with_pytorch_at_several_sizes(model_files, photos, int8, cosine):
+    printed = ok("export", model_files["netvlad"], "-o", "model.onnx", *["--int8", Path(photos[0]).parent] * int8).out
+    assert ("keep their nearest neighbour" in printed) == int8
+    images = [Image.open(photos[0]).resize(size) for size in [(256, 192), (100, 300), (400, 90)]]
+    assert min(onnx_cosines(model_files["netvlad"], images)) >= cosine
+
+
+def test_onnx_of_a_transformer(photos):
+    netvlad.fit("dinov2-vlad", photos[:4], words=4, pixels=56 * 42, weights="random", device="cpu").save("model")
+    ok("export", "model", "-o", "model.onnx")
+    assert min(onnx_cosines("model", photos[:2])) >= 0.9999
+
+
+def test_sift_models_are_not_exported(model_files):
+    assert "cannot be exported" in refused("export", model_files["sift-vlad"], "-o", "model.onnx")

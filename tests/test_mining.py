@@ -1,0 +1,119 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from netvlad import InputError
+from netvlad.cli.config import configure
+from netvlad.places.geography import on_the_ground
+from netvlad.places.places import Places
+from netvlad.training.loss import active_share, distance_gaps, softmax_loss, triplet_loss
+from netvlad.training.mining import NONE, Miner, potential_positives
+from netvlad.training.settings import Recipe
+
+
+def recipe(*overrides):
+    return Recipe(**configure("train", list(overrides), "")["recipe"])
+
+
+def line(database, queries, **columns):
+    xs = np.array([*database, *queries], float)
+    is_query = np.arange(len(xs)) >= len(database)
+    columns = {name: np.array(values) for name, values in columns.items()}
+    return Places(xs.astype(str).astype(object), on_the_ground(np.c_[xs, 0 * xs]), is_query=is_query, **columns).split(
+        "all"
+    )
+
+
+def test_the_loss_is_on_squared_distances_and_divided_by_the_violators():
+    x = F.normalize(torch.randn(9, 3).double())
+    anchors, positives, negatives = (torch.tensor([0, 1]), torch.tensor([2, 3]), torch.arange(9).expand(2, 9) > 3)
+    terms = [(x[a] - x[a + 2]).square().sum() + 0.1 - (x[a] - x[n]).square().sum() for a in (0, 1) for n in range(4, 9)]
+    violating = [term for term in terms if term > 0]
+    gaps = distance_gaps(x, anchors, positives)
+    assert 0 < len(violating) < 10
+    assert triplet_loss(gaps, negatives, 0.1) == pytest.approx(sum(violating) / len(violating))
+    assert active_share(gaps, negatives, 0.1) == pytest.approx(len(violating) / 10)
+    logits = torch.cat([torch.zeros(2, 1), gaps[:, 4:] / 0.1], 1)
+    assert softmax_loss(gaps, negatives, 0.1) == pytest.approx(F.cross_entropy(logits, torch.zeros(2).long()))
+    assert triplet_loss(gaps, negatives & False, 0.1) == softmax_loss(gaps, negatives & False, 0.1) == 0
+
+
+def test_the_papers_positives_lie_beyond_1_m_and_within_10():
+    found = potential_positives(line([0.5, 1, 1.1, 10, 10.1, 30], [0, 500]), recipe("recipe=paper"))
+    assert found.toarray().astype(int).tolist() == [[0, 0, 1, 1, 0, 0], [0] * 6]
+
+
+def test_positives_face_the_same_way_and_come_from_another_visit_if_any_does():
+    facing = line([5, 20, 5, 20], [0], headings=[180, 350, np.nan, np.nan, 10])
+    assert potential_positives(facing, recipe()).indices.tolist() == [1, 2]
+    visited = line([1, 2, 100], [0, 100], visits=[7, 8, 7, 7, 7])
+    assert potential_positives(visited, recipe()).indices.tolist() == [1, 2]
+
+
+def test_data_with_no_positive_or_no_negative_is_refused():
+    with pytest.raises(InputError, match=r"within 10 m.*15\.0 m apart"):
+        Miner(line([15, 100], [0]), recipe())
+    with pytest.raises(InputError, match="negative"):
+        Miner(line([1, 2], [0]), recipe())
+
+
+@pytest.fixture
+def scattered():
+    random = np.random.default_rng(0)
+    split = line(random.uniform(0, 400, 200), random.uniform(0, 400, 30))
+    vectors = F.normalize(torch.randn(230, 6))
+    metres = np.abs(split.queries.positions[:, :1] - split.database.positions[:, 0])
+    return split, vectors, metres, (torch.cdist(vectors[200:], vectors[:200]) ** 2).numpy()
+
+
+def test_the_papers_mining_matches_a_plain_loop(scattered):
+    split, vectors, metres, squared = scattered
+    miner = Miner(split, recipe("recipe=paper"))
+    mined = miner.mine(miner.queries, lambda rows: vectors[rows], np.random.default_rng(0))
+    for query, (positive, *negatives) in zip(miner.queries, mined.tolist(), strict=True):
+        order = np.argsort(squared[query]).tolist()
+        assert positive == next(i for i in order if 1 < metres[query, i] <= 10)
+        hardest = [i for i in order if metres[query, i] > 25][:10]
+        assert miner.remembered[query].tolist() == hardest
+        assert [i for i in negatives if i != NONE] == [
+            i for i in hardest if squared[query, i] < squared[query, positive] + 0.1
+        ]
+    plan = miner.plan(miner.queries[:4], mined[:4])
+    for anchor, mask in zip(plan.images[plan.anchors] - 200, plan.negatives, strict=True):
+        assert set(plan.images[mask]) == set(mined[miner.queries == anchor][0, 1:]) - {NONE}
+
+
+def test_remembered_negatives_make_later_rounds_harder(scattered):
+    split, vectors, _, squared = scattered
+    miner, random, hardness = (
+        Miner(split, recipe("recipe=paper", "recipe.candidates=12")),
+        np.random.default_rng(0),
+        [],
+    )
+    for _ in range(5):
+        miner.mine(miner.queries, lambda rows: vectors[rows], random)
+        hardness.append(np.take_along_axis(squared, miner.remembered, 1)[miner.queries].sum(1))
+    assert (np.diff(hardness, axis=0) <= 1e-5).all() and hardness[-1].sum() < 0.6 * hardness[0].sum()
+
+
+def test_a_shared_batch_holds_each_image_once_and_only_far_ones_are_negatives(scattered):
+    split, vectors, *_ = scattered
+    miner = Miner(split, recipe())
+    plan = miner.plan(miner.queries, miner.mine(miner.queries, lambda rows: vectors[rows], np.random.default_rng(0)))
+    xs = miner.positions[plan.images, 0]
+    assert len(set(plan.images)) == len(plan.images)
+    assert np.array_equal(plan.negatives, np.abs(xs[plan.anchors, None] - xs) > 25)
+    assert np.abs(xs[plan.anchors] - xs[plan.positives]).max() <= 10
+
+
+@pytest.mark.parametrize(("data", "rate"), [("pitts30k", 1e-3), ("pitts250k", 1e-4), ("tokyotm", 1e-4)])
+def test_the_papers_settings(data, rate):
+    config = configure("train", ["recipe=paper", f"data={data}", f"data.root={Path.cwd()}"], "")
+    paper = Recipe(**config["recipe"])
+    assert paper.learning_rate == paper.layer_learning_rate == rate
+    assert (paper.optimizer, paper.weight_decay, paper.halve_every, paper.monitor) == ("sgd", 1e-3, 5, [5])
+    assert (paper.batch_queries, paper.refresh_queries, paper.init_ratio, paper.clusters) == (4, 1000, 100, 64)
+    assert (config["trainer"]["max_epochs"], config["backbone"]["final_relu"]) == (30, False)

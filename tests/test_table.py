@@ -1,0 +1,89 @@
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from netvlad import InputError
+from netvlad.places.table import read_table
+
+CLEAN = "path,latitude,longitude,time\nimg/é.jpg,51.5,-0.125,2024-05-13 10:00\nimg/b.jpg,-3.25,100.5,2024-05-14 10:00\n"
+
+
+def read(text, encoding="utf-8"):
+    Path("t.csv").write_bytes(text.encode(encoding))
+    return read_table("t.csv")
+
+
+def assert_clean(places):
+    assert places.paths.tolist() == [str(Path.cwd() / "img" / name) for name in ("é.jpg", "b.jpg")]
+    assert places.geographic.tolist() == [[51.5, -0.125], [-3.25, 100.5]]
+    assert places.visits[0] != places.visits[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace(",", ";").replace(".", ",").replace(",jpg", ".jpg"),
+        "Survey of May, with notes\n,,,\n" + CLEAN + ",,,\n",
+        CLEAN.replace("path,latitude,longitude", "File Name,GPS Latitude (deg),LNG"),
+        CLEAN.replace("51.5,-0.125", "51° 30' N,0.125 W"),
+        CLEAN.replace("2024-05-13", "13/05/2024").replace("2024-05-14", "14/05/2024"),
+        CLEAN.replace("2024-05-13 10:00", "1715594400000").replace("2024-05-14 10:00", "1715680800000"),
+    ],
+)
+def test_tables_as_people_save_them(text):
+    assert_clean(read(text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(encoding):
+    assert_clean(read(CLEAN, encoding))
+
+
+def test_a_workbook_with_a_title():
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (
+        ["Survey"],
+        [],
+        ["Image", "Lat", "Lon", "Date"],
+        ["img\\é.jpg", 51.5, -0.125, datetime(2024, 5, 13)],
+        ["img\\b.jpg", -3.25, 100.5, datetime(2024, 5, 14, 9)],
+    ):
+        book.active.append(row)
+    book.save("t.xlsx")
+    assert_clean(read_table("t.xlsx"))
+
+
+@pytest.mark.parametrize(
+    "numbers", ["693000.5;1.25", "693000,5;1,25", "693.000,5;1,250", "693,000.5;1.250", "693 000,5;1,25"]
+)
+def test_metric_columns(numbers):
+    places = read(f"path;Easting;northing;z;Split;Role;heading\na.jpg;{numbers};3;Validation;Query;\n")
+    assert places.positions.tolist() == [[693000.5, 1.25, 3]] and np.isnan(places.headings[0])
+    assert (places.splits[0], places.is_query[0]) == ("val", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path;x;y\na.jpg;1,234;5\n", "line 2.*decimals or thousands"),
+        ("path,lat,lon\na.jpg,51,5,-0,1\n", "line 2.*more cells"),
+        ("path,lat,lon\na.jpg,1,2\nb.jpg,,2\n", "line 3: lat is ''"),
+        ("path,lat,lon\na.jpg,151.2,-33.9\n", "swapped"),
+        ("path,lat,lon,role\na.jpg,1,2,boss\n", "boss.*database"),
+        ("path,lat,lon,time\na.jpg,1,2,soon\n", "line 2: time is 'soon'"),
+        ("path,lat,lat,lon\na.jpg,1,2,3\n", "two columns"),
+        ("path,lat\na.jpg,1\n", "no header row"),
+        ("path,lat,lon\n", "no rows"),
+    ],
+)
+def test_doubtful_tables_name_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
