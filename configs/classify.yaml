@@ -9,7 +9,7 @@ per_class: null # train on this many random images of each class; null: all
 
 method: bow # bow, pyramid or vlad
 model: null # a saved model, whose descriptors or words are used in place of new ones
-words: null # null: 250 for bow, 400 for pyramid, 16 for vlad
+words: null # null: 250 for bow, 600 for pyramid, 16 for vlad
 two_stage: false # cluster each image first, then those centres
 
 step: 8 # of dense SIFT, in pixels
@@ -17,7 +17,7 @@ bin_size: 4
 sampling: grid # grid, random or superpixel
 samples: 300 # patches an image, for random and superpixel
 levels: 2 # of the pyramid, above the whole image
-power: 1 # of bow's histograms; 0.5 gives the Hellinger kernel
+power: 0.5 # the histograms are raised to this, which tames frequent words; 1 leaves them as they are
 
 curves: false # also draw accuracy against words and against training images a class
 curve_words: [25, 50, 100, 250, 500, 1000]

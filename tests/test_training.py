@@ -75,7 +75,7 @@ def test_training_with_no_cache_takes_the_same_steps(trained, street):
     [
         "backbone.train_from=all",
         "backbone.train_from=none",
-        "recipe.loss=softmax recipe.init=distance whitening.dim=32",
+        "recipe.loss=triplet recipe.init=distance whitening.dim=32",
     ],
 )
 def test_variants_learn(street, options):

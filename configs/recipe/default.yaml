@@ -22,12 +22,12 @@ recipe:
   candidates: null # mine among this many random negatives; null: all, up to 20,000
   share_batch: true # positives are anchors too, and every far image in the batch is a negative
 
-  loss: triplet # or softmax
-  margin: 0.1 # on squared distances
-  temperature: 0.08 # of the softmax loss
+  loss: softmax # the triplet loss made smooth; or triplet, the paper's hinge
+  margin: 0.1 # of the hinge, on squared distances; it also says which triplets count as active
+  temperature: 0.08 # of the softmax
 
   optimizer: adam # or sgd
-  learning_rate: 2e-4
+  learning_rate: ${backbone.learning_rate}
   layer_learning_rate: 1e-3 # of the NetVLAD layer
   weight_decay: 0
   halve_every: null # epochs; null: a short warm-up, then a straight fall to zero
@@ -35,5 +35,5 @@ recipe:
 whitening:
   enabled: true
   dim: null # project to this many; null: 4,096 with 10,000 images or more, else keep every dimension
-  shrinkage: 1 # 0 is full whitening, and more is gentler
+  shrinkage: 0.3 # 0 is full whitening, and more is gentler
   database_only: false

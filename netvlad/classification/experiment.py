@@ -71,7 +71,7 @@ class Experiment:
         return self.describer_of(Model(self.sizing, self.features, layer).to(self.device))
 
     def describer_of(self, model: Model) -> Describer:
-        return Describer(model, self.levels, 1) if self.method == "pyramid" else Describer(model, 0, self.power)
+        return Describer(model, self.levels if self.method == "pyramid" else 0, self.power)
 
     def describe(self, describer: Describer, paths: np.ndarray) -> np.ndarray:
         if len(paths) * describer.dim > MAX_VALUES:

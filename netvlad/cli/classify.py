@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 CLASSIFIER, MATRIX, EXAMPLES, CURVES = "classifier.safetensors", "confusion", "confusions.png", "curves"
 RESULTS = [output.METRICS, CLASSIFIER, f"{MATRIX}.csv", f"{MATRIX}.png", EXAMPLES, f"{CURVES}.csv", f"{CURVES}.png"]
-DEFAULT_WORDS = {"bow": 250, "pyramid": 400, "vlad": 16}
+DEFAULT_WORDS = {"bow": 250, "pyramid": 600, "vlad": 16}
 CONFUSIONS_SHOWN = 5
 
 

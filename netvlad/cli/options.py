@@ -32,6 +32,7 @@ class BackboneOptions(Options):
     output_layer: str
     final_relu: bool
     train_from: str | None
+    learning_rate: float
     pixels: Annotated[PositiveInt, Field(ge=32 * 32, le=4096 * 4096)] | None
 
     def create(self) -> "Backbone":

@@ -31,9 +31,9 @@ def create_trainer(options: dict[str, Any], logger: Logger) -> tuple[pl.Trainer,
     dtype = pick_dtype(device, SPELLINGS.get(asked, asked))
     precision, name = next(pair for pair in LIGHTNING_PRECISIONS.items() if PRECISIONS[pair[1]] == dtype)
     ours: dict[str, Any] = {"accelerator": device.type, "precision": precision, "logger": logger}
-    unused = ["enable_checkpointing", "enable_progress_bar", "enable_model_summary", "use_distributed_sampler"]
+    ours |= dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     try:
-        return pl.Trainer(**options | ours | dict.fromkeys(unused, False)), name
+        return pl.Trainer(**options | ours, use_distributed_sampler=False), name
     except Exception as error:  # Lightning checks its arguments with several types
         raise InputError(f"Lightning refuses the trainer options: {error}") from error
 
