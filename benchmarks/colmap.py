@@ -17,7 +17,7 @@ from netvlad.images.sizing import Sizing
 from netvlad.retrieval.index import build_index
 
 WORDS = 8192
-pycolmap.logging.minloglevel = 2
+pycolmap.logging.minloglevel = 3
 
 
 def colmap_descriptors(array):
@@ -39,7 +39,7 @@ def covers():
         references = [number for number, name in names.items() if name.parent.name == "reference"]
         descriptors = np.concatenate([database.read_descriptors(number).to_float().data for number in references])
         vocabulary, _ = timed(lambda: colmap_vocabulary(descriptors).write(tree))
-        options = pycolmap.VocabTreePairingOptions(vocab_tree_path=tree, num_images=20)
+        options = pycolmap.VocabTreePairingOptions(vocab_tree_path=tree, num_images=len(names))
         queries = list(names.keys() - references)
         search, pairs = timed(lambda: pycolmap.VocabTreePairGenerator(options, database, queries).all_pairs())
     # COLMAP indexes the queries too, so its answer is the first reference in each list.

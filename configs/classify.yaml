@@ -18,6 +18,7 @@ sampling: grid # grid, random or superpixel
 samples: 300 # patches an image, for random and superpixel
 levels: 2 # of the pyramid, above the whole image
 power: 0.5 # the histograms are raised to this, which tames frequent words; 1 leaves them as they are
+mirror: null # count the words of each image's mirror image too; null: if that cross-validates better
 
 curves: false # also draw accuracy against words and against training images a class
 curve_words: [25, 50, 100, 250, 500, 1000]

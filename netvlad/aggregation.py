@@ -23,6 +23,17 @@ def unit(vectors: Tensor) -> Tensor:
     return F.normalize(vectors.float(), dim=-1)
 
 
+def _inverse_norms(x: Tensor) -> Tensor:
+    """(B, N, 1), or 0 for a zero descriptor. Scaling the small side of each product by these spares a copy of x."""
+    norms = torch.linalg.vector_norm(x, dim=2, keepdim=True)
+    return (norms > 0) / norms.clamp_min(1e-10)
+
+
+def _word_sums(assignments: Tensor, x: Tensor, inverse_norms: Tensor) -> tuple[Tensor, Tensor]:
+    """For each word, the sum of its unit descriptors (B, K, D) and their number (B, K, 1)."""
+    return (assignments * inverse_norms).mT @ x, assignments.mT @ inverse_norms.sign()
+
+
 class ResidualSum(nn.Module):
     """V[k] = sum_i a_k(x_i) (x_i - c_k) over unit descriptors x, normalised by word and then as a whole."""
 
@@ -37,6 +48,10 @@ class ResidualSum(nn.Module):
         """Assignments (B, N, K) of the unit descriptors `descriptors * inverse_norms`."""
         raise NotImplementedError
 
+    def sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        inverse_norms = _inverse_norms(x)
+        return _word_sums(self.assign(x, inverse_norms), x, inverse_norms)
+
     def forward(self, feature_map: Tensor) -> Tensor:
         """(B, D, H, W) to unit vectors (B, K * D)."""
         return self.pool(feature_map.flatten(2).mT)
@@ -47,13 +62,8 @@ class ResidualSum(nn.Module):
     def pool(self, descriptors: Tensor) -> Tensor:
         """(B, N, D) to unit vectors (B, K * D). Zero descriptors, such as padding, count for nothing."""
         with torch.autocast(descriptors.device.type, enabled=False):
-            x = descriptors.to(self.centroids.dtype)
-            # The norms scale the small (B, N, K) side of each product, which spares a copy of x.
-            squares = torch.linalg.vecdot(x, x)[..., None]
-            inverse_norms = squares.clamp_min(1e-20).rsqrt()
-            assignments = self.assign(x, inverse_norms) * (squares > 0)
-            residuals = (assignments * inverse_norms).mT @ x - assignments.sum(1)[..., None] * self.centroids
-            return F.normalize(F.normalize(residuals, dim=2).flatten(1), dim=1)
+            sums, counts = self.sums(descriptors.to(self.centroids.dtype))
+            return F.normalize(F.normalize(sums - counts * self.centroids, dim=2).flatten(1), dim=1)
 
 
 class VLAD(ResidualSum):
@@ -109,8 +119,43 @@ class NetVLAD(ResidualSum):
             self.bias.copy_(alpha * bias)
 
     def assign(self, descriptors: Tensor, inverse_norms: Tensor) -> Tensor:
-        logits = descriptors @ self.weight.T * inverse_norms
-        return (logits if self.bias is None else logits + self.bias).softmax(2)
+        return _soft_assign(descriptors, inverse_norms, self.weight, self.bias)[0]
+
+    def sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _SoftSums.apply(x, self.weight, self.bias) if x.requires_grad else super().sums(x)
+
+
+def _soft_assign(x: Tensor, inverse_norms: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The assignments (B, N, K), and their logits before the bias."""
+    scores = x @ weight.T.expand(x.shape[0], -1, -1) * inverse_norms
+    return (scores if bias is None else scores + bias).softmax(2), scores
+
+
+class _SoftSums(torch.autograd.Function):
+    """`NetVLAD.sums` with the gradient for x written in one pass. Autograd makes three of that size, and adds them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        inverse_norms = _inverse_norms(x)
+        assignments, scores = _soft_assign(x, inverse_norms, weight, bias)
+        ctx.save_for_backward(x, weight, inverse_norms, assignments, scores)
+        return _word_sums(assignments, x, inverse_norms)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_sums: Tensor, d_counts: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight, inverse_norms, assignments, scores = ctx.saved_tensors
+        with torch.autocast(x.device.type, enabled=False):
+            pulls = x @ d_sums.mT * inverse_norms
+            d_assignments = pulls + inverse_norms.sign() * d_counts.mT
+            d_scores = assignments * (d_assignments - (assignments * d_assignments).sum(2, keepdim=True))
+            shares = torch.cat([assignments, d_scores], 2) * inverse_norms
+            d_x = torch.bmm(shares, torch.cat([d_sums, weight.expand_as(d_sums)], 1), out=torch.empty_like(x))
+            # Normalising removes the part of the gradient that lies along x.
+            along = (assignments * pulls + d_scores * scores).sum(2, keepdim=True)
+            d_x.addcmul_(x, along * inverse_norms.square(), value=-1)
+            d_weight = (shares[..., len(weight) :].mT @ x).sum(0)
+        return d_x, d_weight, d_scores.sum((0, 1)) if ctx.needs_input_grad[2] else None
 
 
 class Bag(NamedTuple):

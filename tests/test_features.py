@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from netvlad import InputError
-from netvlad.features.dense_sift import DenseSift
+from netvlad.features.dense_sift import DenseSift, mirrored
 from netvlad.features.pretrained import PRESETS, create_backbone
 from netvlad.images.decode import decode
 from netvlad.images.sizing import Sizing
@@ -87,6 +87,12 @@ def test_dense_sift_matches_a_loop_over_pixels():
     assert features.descriptors[0, 1].numpy() == pytest.approx(
         plain_dense_sift(pixels[0, ..., 0].numpy(), 8, 0, 4), abs=1e-4
     )
+
+
+def test_mirrored_features_are_those_of_the_mirror_image():
+    pixels = torch.randint(256, (1, 16, 32, 1), dtype=torch.uint8)
+    (image,), (flipped,) = DenseSift()(pixels).split(), DenseSift()(pixels.flip(2)).split()
+    torch.testing.assert_close([part.flip(0) for part in mirrored(image)], list(flipped))
 
 
 @pytest.mark.parametrize("sampling", ["random", "superpixel"])

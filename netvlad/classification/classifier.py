@@ -8,6 +8,7 @@ import torch
 
 from netvlad.aggregation import BagOfWords
 from netvlad.classification.svm import Svm
+from netvlad.features.dense_sift import mirrored
 from netvlad.features.local import ImageFeatures
 from netvlad.files import PathLike, open_arrays, write_arrays
 from netvlad.images.decode import Source
@@ -39,6 +40,7 @@ class Describer:
     model: Model
     levels: int = 0
     power: float = 1  # of a histogram's values
+    mirror: bool = False  # count the words of the mirror image too; for dense SIFT
 
     @property
     def dim(self) -> int:
@@ -49,7 +51,9 @@ class Describer:
         if not isinstance(self.model.aggregation, BagOfWords):
             return np.asarray(self.model.finish([self.model.aggregate_one(image) for image in images]))
         rows = []
-        for descriptors, positions in (image.to(self.model.device) for image in images):
+        for image in images:
+            views = [image, mirrored(image)] if self.mirror else [image]
+            descriptors, positions = (torch.cat(parts).to(self.model.device) for parts in zip(*views, strict=True))
             features, words = self.model.aggregation.quantise(descriptors)[1:]
             rows.append(pyramid(words, positions[features], self.model.dim, self.levels) ** self.power)
         return torch.stack(rows).cpu().numpy()
@@ -73,7 +77,7 @@ class Classifier:
 
     def save(self, path: PathLike) -> None:
         model, arrays = self.describer.model.pack()
-        describer = {"levels": self.describer.levels, "power": self.describer.power}
+        describer = {name: getattr(self.describer, name) for name in ("levels", "power", "mirror")}
         header = {"model": model, "describer": describer, "form": self.svm.form, "classes": self.classes}
         arrays |= {f"svm.{name}": getattr(self.svm, name) for name in SVM_ARRAYS}
         write_arrays(path, "classifier", FORMAT_VERSION, header, arrays)

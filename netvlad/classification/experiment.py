@@ -1,7 +1,7 @@
 """Fitting and testing a classifier, with each image's features extracted once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import torch
 from netvlad.aggregation import VLAD, BagOfWords
 from netvlad.classification.classifier import Describer
 from netvlad.classification.dataset import Labelled, draw_each
-from netvlad.classification.svm import fit_svm, mean_accuracy
+from netvlad.classification.svm import Svm, fit_svm, mean_accuracy
 from netvlad.errors import InputError
+from netvlad.features.dense_sift import DenseSift
 from netvlad.features.local import Extractor, ImageFeatures
 from netvlad.fitting import draw_descriptors, extract, sample_rows
 from netvlad.images.sizing import Sizing
@@ -87,6 +88,19 @@ class Experiment:
             descriptors[rows] = describer.from_features(self.hold(paths[rows].tolist()))
         return descriptors
 
+    def fit(self, describer: Describer, mirror: bool | None) -> tuple[Describer, Svm]:
+        """Most scenes keep their class in a mirror, but not all: with no `mirror`, cross-validation decides."""
+        possible = isinstance(self.features, DenseSift) and describer.model.is_sparse
+        choices = [False] if not possible else [False, True] if mirror is None else [mirror]
+        fits = (
+            (
+                each,
+                fit_svm(self.describe(each, self.train.paths), self.train.labels, self.method == "pyramid", self.seed),
+            )
+            for each in (replace(describer, mirror=choice) for choice in choices)
+        )
+        return max(fits, key=lambda fit: fit[1].validated)
+
     def curves(
         self, describer: Describer, word_counts: Sequence[int], class_sizes: Sequence[int], repeats: int
     ) -> Iterator[CurvePoint]:
@@ -108,7 +122,14 @@ class Experiment:
         with progress("Curves", repeats * (len(word_counts) + len(class_sizes)), "fit") as bar:
             for words in word_counts:
                 yield CurvePoint(
-                    "words", words, list(draws(*both(self.fit_describer(words)), np.ceil(CURVE_SHARE * sizes)))
+                    "words",
+                    words,
+                    list(
+                        draws(
+                            *both(replace(describer, model=self.fit_describer(words).model)),
+                            np.ceil(CURVE_SHARE * sizes),
+                        )
+                    ),
                 )
             described = both(describer)
             for size in class_sizes:

@@ -12,7 +12,7 @@ from netvlad.classification import figures
 from netvlad.classification.classifier import Classifier, Describer
 from netvlad.classification.dataset import Labelled, draw_each, read_sets
 from netvlad.classification.experiment import Experiment
-from netvlad.classification.svm import fit_svm, mean_accuracy
+from netvlad.classification.svm import mean_accuracy
 from netvlad.cli import output
 from netvlad.cli.config import Config
 from netvlad.cli.options import BackboneOptions, Options, Seed, checked
@@ -49,6 +49,7 @@ class ClassifyOptions(Options):
     samples: PositiveInt
     levels: Annotated[int, Field(ge=0, le=4)]
     power: PositiveFloat
+    mirror: bool | None
     curves: bool
     curve_words: list[PositiveInt]
     curve_per_class: list[PositiveInt]
@@ -67,14 +68,18 @@ def run(config: Config) -> None:
         train = train.take(draw_each(train.labels, options.per_class, np.random.default_rng(options.seed)))
     experiment, describer = _set_up(options, train, test, len(classes))
     train, test = experiment.train, experiment.test
-    svm = fit_svm(experiment.describe(describer, train.paths), train.labels, options.method == "pyramid", options.seed)
+    describer, svm = experiment.fit(describer, options.mirror)
     output.set_aside(folder, RESULTS)
     Classifier(describer, svm, classes).save(folder / CLASSIFIER)
     if options.curves:
         experiment.hold(test.paths.tolist())
     metrics = _report(folder, classes, test, svm.predict(experiment.describe(describer, test.paths)))
     metrics |= {"method": options.method, "train_images": len(train.paths), "test_images": len(test.paths)}
-    metrics |= {"penalty": svm.penalty, "cross_validated_accuracy": None if np.isnan(svm.validated) else svm.validated}
+    metrics |= {
+        "penalty": svm.penalty,
+        "mirror": describer.mirror,
+        "cross_validated_accuracy": None if np.isnan(svm.validated) else svm.validated,
+    }
     write_json(folder / output.METRICS, metrics)
     if options.curves:
         word_counts = [] if options.model else options.curve_words

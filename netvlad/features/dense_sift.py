@@ -35,33 +35,37 @@ class DenseSift(Extractor):
         check_choice("sampling", sampling, ["grid", "random", "superpixel"])
         self.config = {"step": step, "bin_size": bin_size, "sampling": sampling, "samples": samples}
         self.step, self.bin_size, self.sampling, self.samples = step, bin_size, sampling, samples
+        self.patch = BINS * bin_size
 
     def expected_count(self, pixels: int) -> int:
         return pixels // self.step**2 + 1 if self.sampling == "grid" else self.samples
 
     def forward(self, pixels: Tensor) -> LocalFeatures:
         batch, height, width, _ = pixels.shape
-        if min(height, width) < BINS * self.bin_size:
+        if min(height, width) < self.patch:
             empty = torch.zeros(batch, 0, self.dim, device=pixels.device)
             return LocalFeatures(empty, empty[..., :2])
-        (ys, down), (xs, across) = (self._bins(side, pixels.device) for side in (height, width))
-        # Pooling into bins is separable, so it is one matrix product for each axis.
-        binned = down @ oriented_gradients(pixels[..., 0].float()) @ across.T
-        patches = binned.view(batch, ORIENTATIONS, len(ys), BINS, len(xs), BINS).permute(0, 2, 4, 3, 5, 1)
+        # Pooling into bins is separable: down the columns, then along the rows.
+        binned = self._pool(self._pool(oriented_gradients(pixels[..., 0].float())).permute(0, 4, 1, 2, 3).flatten(2))
+        ys, xs = (
+            torch.arange(0, side - self.patch + 1, self.step, device=pixels.device) + self.patch / 2
+            for side in (height, width)
+        )
+        patches = binned.view(batch, len(xs), BINS, ORIENTATIONS, len(ys), BINS).permute(0, 4, 1, 5, 2, 3)
         histograms = patches.reshape(batch, -1, self.dim)
         norms = histograms.norm(dim=2, keepdim=True)
         descriptors = root(torch.minimum(histograms, CLIP * norms)) * (norms > FLAT)
         return self._sample(LocalFeatures(descriptors, grid_positions(xs / width, ys / height, batch)), pixels)
 
-    def _bins(self, side: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Along one axis: the centres (P,) of the patches, and each bin's weights (P * BINS, side) on pixels."""
-        patch = BINS * self.bin_size
-        centres = torch.arange(0, side - patch + 1, self.step, device=device) + patch / 2
-        offsets = (torch.arange(BINS, device=device) - (BINS - 1) / 2) * self.bin_size
-        from_centre = torch.arange(side, device=device) + 0.5 - centres[:, None, None]
-        triangle = (1 - (from_centre - offsets[:, None]).abs() / self.bin_size).clamp_min(0)
-        window = torch.exp(-0.5 * (from_centre / (patch / 2)) ** 2)
-        return centres, (triangle * window / self.bin_size).flatten(0, 1)
+    def _pool(self, values: Tensor) -> Tensor:
+        """(..., side, C) to (..., patches, BINS, C). A bin's triangle reaches half a bin beyond the patch."""
+        margin = (self.bin_size + 1) // 2
+        from_centre = torch.arange(-margin, self.patch + margin, device=values.device) + 0.5 - self.patch / 2
+        bin_centres = (torch.arange(BINS, device=values.device) - (BINS - 1) / 2) * self.bin_size
+        triangles = (1 - (from_centre - bin_centres[:, None]).abs() / self.bin_size).clamp_min(0)
+        weights = triangles * torch.exp(-0.5 * (2 * from_centre / self.patch) ** 2) / self.bin_size
+        windows = F.pad(values, (0, 0, margin, margin)).unfold(-2, len(from_centre), self.step).mT
+        return weights.expand(*windows.shape[:-2], -1, -1) @ windows
 
     def _sample(self, features: LocalFeatures, pixels: Tensor) -> LocalFeatures:
         if self.sampling == "grid":
@@ -83,6 +87,14 @@ class DenseSift(Extractor):
         labels = slic(grey, self.samples, compactness=0.2, channel_axis=None)
         middles = (np.array(center_of_mass(labels > 0, labels, np.unique(labels))) + 0.5) / grey.shape
         return torch.from_numpy(middles).flip(1).float()
+
+
+def mirrored(image: ImageFeatures) -> ImageFeatures:
+    """The features of the image flipped left to right, by reordering their bins."""
+    turned = (ORIENTATIONS // 2 - torch.arange(ORIENTATIONS)) % ORIENTATIONS
+    order = torch.arange(DenseSift.dim).view(BINS, BINS, ORIENTATIONS).flip(1)[..., turned].flatten()
+    x, y = image.positions.T
+    return ImageFeatures(image.descriptors.index_select(1, order.to(x.device)), torch.stack([1 - x, y], 1))
 
 
 def oriented_gradients(grey: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from netvlad.images.batches import load_windows
 from netvlad.images.decode import Source, decode
 from netvlad.images.sizing import Sizing
 
-SIFT_PIXELS = 640 * 480
+SIFT_PIXELS = 512 * 384  # OpenCV doubles each side before it detects
 
 
 def root(histograms: Tensor) -> Tensor:

@@ -17,12 +17,13 @@ from netvlad.images.decode import Source
 from netvlad.images.sizing import Sizing
 from netvlad.model import Model
 from netvlad.retrieval.ranking import Ranking
-from netvlad.work import in_threads, progress
+from netvlad.work import progress
 
 Loader = Callable[[list[int]], list[ImageFeatures]]  # from row numbers
 
 MIN_INLIERS = 12  # unrelated photos seldom reach this
 RERANK_WEIGHT = 0.5
+RANSAC_SIDE = 512  # OpenCV's tests for degenerate samples expect pixels
 HELD_IMAGES = 1024  # whose features are in memory at once
 NO_INLIERS = np.zeros((0, 4), np.float32)
 
@@ -41,7 +42,7 @@ class Matcher:
         features, sizing = Sift(), Sizing(SIFT_PIXELS, enlarge=False)
         if model and isinstance(model.features, Sift):
             features, sizing = model.features, model.sizing
-        return cls(features, sizing, device, ratio=0.85, tolerance=0.02)
+        return cls(features, sizing, device, ratio=0.8, tolerance=0.02)
 
     @classmethod
     def reranker(cls, model: Model) -> "Matcher":
@@ -61,14 +62,17 @@ class Matcher:
         """(M, 4): x and y in both images of features that are each other's nearest."""
         if min(len(query.descriptors), len(candidate.descriptors)) < 4:
             return NO_INLIERS
-        similarity = (query.descriptors @ candidate.descriptors.T).float().cpu().numpy()
-        nearest = similarity.argmax(1)
-        best = np.take_along_axis(similarity, nearest[:, None], 1)[:, 0]
-        rows = np.flatnonzero(best >= similarity.max(0)[nearest])
+        similarity = (query.descriptors @ candidate.descriptors.T).cpu()
+        # Positive floats are ordered as their bits are, and NumPy searches 16-bit integers far faster.
+        bits = similarity.view(torch.int16 if similarity.element_size() == 2 else torch.int32).numpy()
+        nearest = bits.argmax(1)
+        rows = np.flatnonzero(bits[np.arange(len(bits)), nearest] >= bits.max(0)[nearest])
         rows = rows[np.unique(nearest[rows], return_index=True)[1]]  # ties would match one feature twice
         if self.ratio:
-            similarity[rows, nearest[rows]] = -1
-            rows = rows[1 - best[rows] < self.ratio**2 * (1 - similarity[rows].max(1))]
+            best = similarity[rows, nearest[rows]].float()
+            bits[rows, nearest[rows]] = 0
+            second = torch.from_numpy(bits[rows].max(1)).view(similarity.dtype).float()
+            rows = rows[(1 - best < self.ratio**2 * (1 - second)).numpy()]
         return np.hstack([query.positions.numpy()[rows], candidate.positions.numpy()[nearest[rows]]])
 
     def inliers(self, matches: np.ndarray) -> np.ndarray:
@@ -77,7 +81,10 @@ class Matcher:
 
         if len(matches) < 6:
             return NO_INLIERS
-        _, agree = cv2.findHomography(matches[:, :2], matches[:, 2:], cv2.RANSAC, self.tolerance, maxIters=500)
+        points = matches * RANSAC_SIDE
+        _, agree = cv2.findHomography(
+            points[:, :2], points[:, 2:], cv2.USAC_DEFAULT, self.tolerance * RANSAC_SIDE, maxIters=1000
+        )
         return NO_INLIERS if agree is None else matches[agree.ravel() > 0]
 
     def compare(
@@ -97,7 +104,7 @@ class Matcher:
                 queries = load_queries(rows) if load_queries else [held[row] for row in rows]
                 for row, query in zip(rows, queries, strict=True):
                     found = [self.matches(query, held[i]) if i >= 0 else NO_INLIERS for i in candidates[row]]
-                    yield len(query.positions), list(in_threads(self.inliers, found))
+                    yield len(query.positions), list(map(self.inliers, found))
                     bar.update()
 
     def reorder(
