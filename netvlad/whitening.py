@@ -49,7 +49,7 @@ class Whitening(nn.Module):
         layer.mean = mean if rank else torch.zeros_like(mean)
         scales = ((leading + shrinkage * squares.mean()) / len(x) + 1e-9).rsqrt()
         layer.scales = scales if layer.project else scales / scales[-1:]
-        return layer
+        return layer.to(x.device)
 
     def forward(self, descriptors: Tensor) -> Tensor:
         """Unit vectors (B, d) to unit vectors (B, output_dim). An image with no features stays zero."""

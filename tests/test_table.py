@@ -47,6 +47,10 @@ def test_encodings(encoding):
     assert_clean(read(CLEAN, encoding))
 
 
+def test_a_clock_in_seconds_is_not_read_as_years():
+    assert len(set(read("path,x,y,time\na.jpg,0,0,1899\nb.jpg,0,1,1900\nc.jpg,0,2,2001\n").visits)) == 1
+
+
 def test_a_workbook_with_a_title():
     book = pytest.importorskip("openpyxl").Workbook()
     for row in (

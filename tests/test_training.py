@@ -102,6 +102,12 @@ def test_the_papers_schedule_halves_the_rate_and_doubles_the_refresh_interval(st
     assert rounds == [40, 40, 80]
 
 
+def test_lightnings_own_options_pass_through(street):
+    extras = ["+trainer.limit_train_batches=2", "+trainer.gradient_clip_val=1", "trainer.max_epochs=1"]
+    ok("train", *folders(street), *TINY, *extras, "output_dir=out")
+    assert Checkpoint.load(Path("out/checkpoint.pt")).steps == 2
+
+
 def test_training_stops_early(street):
     frozen = ["recipe.learning_rate=0", "recipe.layer_learning_rate=0", "recipe.patience=2"]
     ok("train", *folders(street), *TINY, *frozen, "trainer.max_epochs=9", "output_dir=out")

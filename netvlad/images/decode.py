@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +19,7 @@ Source = PathLike | bytes | Image.Image  # a path, a file's content, or an open 
 MAX_PIXELS = 120_000_000
 DRAFT_MARGIN = 1.5  # JPEG's own reduction filters crudely, so the last step is left to the resize
 DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+_LOADING = threading.Lock()  # a caller may pass one open image twice, and two threads must not both read its file
 
 
 class UnreadableImage(InputError):
@@ -33,6 +35,8 @@ def _enable_heic() -> None:
 def opened(source: Source) -> Iterator[Image.Image]:
     """The image with only its header read. Decoding errors in the block become `UnreadableImage`."""
     if isinstance(source, Image.Image):
+        with _LOADING:
+            source.load()
         yield source
         return
     label = "image data" if isinstance(source, bytes) else str(source)

@@ -24,7 +24,8 @@ def visits_from_times(texts: Sequence[str]) -> np.ndarray | None:
         return None
     # Where no day is above 12, either reading of 01/02/2024 puts the same images on the same day.
     day_first = any(int(found[1]) > 12 for text in distinct if (found := re.match(r"(\d\d?)\D", text)))
-    known = {text: _seconds(text, day_first) for text in distinct}
+    compact = all(map(COMPACT_DATE.fullmatch, distinct))  # or 2001 would be a year on a clock that counts seconds
+    known = {text: _seconds(text, day_first, compact) for text in distinct}
     seconds = np.array([known.get(text, np.nan) for text in texts])
     order = np.argsort(seconds)
     visits = np.empty(len(texts), int)
@@ -32,8 +33,8 @@ def visits_from_times(texts: Sequence[str]) -> np.ndarray | None:
     return np.where(np.isnan(seconds), UNKNOWN_VISIT, visits)
 
 
-def _seconds(text: str, day_first: bool) -> float:
-    if COMPACT_DATE.fullmatch(text):  # any left part of YYYYMMDD_hhmmss
+def _seconds(text: str, day_first: bool, compact: bool) -> float:
+    if compact:  # any left part of YYYYMMDD_hhmmss
         digits = text.replace("_", "")
         text = digits + "00000101000000"[len(digits) :]
         text = f"{text[:8]}T{text[8:]}"

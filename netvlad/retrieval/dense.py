@@ -95,6 +95,7 @@ class Codec:
         cells = min(round(math.sqrt(map_size)), len(sample) // 40)
         parts = max(count for count in range(1, 2 * CODE_BYTES + 1) if dim % count == 0)
         quantiser = faiss.index_factory(dim, f"IVF{cells},PQ{parts}x4np", faiss.METRIC_INNER_PRODUCT)
+        quantiser.pq.cp.min_points_per_centroid = 1  # or FAISS warns once for each part
         quantiser.train(sample @ projection)
         return cls(projection, faiss.serialize_index(quantiser))
 

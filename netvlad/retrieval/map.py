@@ -28,8 +28,8 @@ from netvlad.work import in_threads, progress
 if TYPE_CHECKING:
     from netvlad.retrieval.dense import Codec
 
-SEGMENT_IMAGES = 2048
-QUERY_CHUNK = 1024
+SEGMENT_IMAGES = 1024
+QUERY_CHUNK = 256
 VERIFY_DEPTH = 20
 
 
@@ -128,14 +128,9 @@ class Map:
             raise InputError("k must be at least 1, and rerank and skip_recent at least 0.")
         if verify and rerank:
             raise InputError("Choose either verify or rerank.")
-        matcher = (
-            Matcher.verifier(self.model.device, self.model)
-            if verify
-            else Matcher.reranker(self.model)
-            if rerank
-            else None
-        )
-        depth = max(k, VERIFY_DEPTH) if verify else rerank
+        matcher, depth = Matcher.reranker(self.model) if rerank else None, rerank
+        if verify:
+            matcher, depth = Matcher.verifier(self.model.device, self.model), max(k, VERIFY_DEPTH)
         wanted = min(max(k, depth), len(self))
         images, results = as_list(images), []
         for start in range(0, len(images), QUERY_CHUNK):

@@ -24,7 +24,7 @@ SIFT_SCALE = 512  # RootSIFT values seldom pass a half, so they fit a byte at th
 def _pack_keypoints(image: ImageFeatures) -> np.ndarray:
     """(N, 136) bytes: a SIFT descriptor, then x and y as float32."""
     descriptors = (image.descriptors * SIFT_SCALE).round().clamp(0, 255).byte().cpu().numpy()
-    return np.hstack([descriptors, image.positions.contiguous().numpy().view(np.uint8)])
+    return np.hstack([descriptors, image.positions.cpu().contiguous().numpy().view(np.uint8)])
 
 
 def _unpack_keypoints(packed: np.ndarray) -> ImageFeatures:

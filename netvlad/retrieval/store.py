@@ -61,6 +61,8 @@ class Store:
             log.info("Waiting for another process that is writing to %s", self.folder)
             lock.acquire()
         try:
+            for scratch in self.folder.glob("**/.*.safetensors"):  # of a writer that was killed
+                scratch.unlink()
             yield
         finally:
             lock.release()

@@ -8,7 +8,7 @@ from torch import Tensor
 def distance_gaps(descriptors: Tensor, anchors: Tensor, positives: Tensor) -> Tensor:
     """(A, M): d2(anchor, its positive) - d2(anchor, image), for A anchors among descriptors (M, D)."""
     with torch.autocast(descriptors.device.type, enabled=False):
-        squared = 2 - 2 * descriptors[anchors] @ descriptors.T
+        squared = 2 - 2 * descriptors.index_select(0, anchors) @ descriptors.T
     return squared.gather(1, positives[:, None]) - squared
 
 

@@ -112,7 +112,8 @@ class Training(pl.LightningModule):
             {"params": [self.layer.centroids]},
             {"params": [parameter for parameter in (self.layer.weight, self.layer.bias) if parameter is not None]},
         ]
-        options: dict[str, Any] = {"weight_decay": self.recipe.weight_decay, "fused": True}
+        fused = not self.trainer.gradient_clip_val  # Lightning cannot clip for a fused optimiser
+        options: dict[str, Any] = {"weight_decay": self.recipe.weight_decay, "fused": fused}
         optimizer = (
             torch.optim.AdamW(groups, **options)
             if self.recipe.optimizer == "adam"
@@ -177,15 +178,20 @@ class Training(pl.LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self.state.steps += 1
-        if len(self.recent) == LOG_STEPS or batch_idx + 1 == self.epoch_steps:
-            means = ranks.average(torch.stack(self.recent).mean(0)).cpu()
-            self.epoch_means += [means] * len(self.recent)
-            self.recent = []
-            self.diverged = not means.isfinite().all()
-            rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            self.report({"train/loss": float(means[0]), "train/active_triplets": float(means[1]), "train/lr": rate})
+        if len(self.recent) == LOG_STEPS:
+            self._report_losses()
+
+    def _report_losses(self) -> None:
+        means = ranks.average(torch.stack(self.recent).mean(0)).cpu()
+        self.epoch_means += [means] * len(self.recent)
+        self.recent = []
+        self.diverged = not means.isfinite().all()
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.report({"train/loss": float(means[0]), "train/active_triplets": float(means[1]), "train/lr": rate})
 
     def on_train_epoch_end(self) -> None:
+        if self.recent:
+            self._report_losses()
         loss, active = torch.stack(self.epoch_means).mean(0).tolist()
         self.epoch_means = []
         self.diverged |= not all(weight.isfinite().all() for weight in self.trained_weights().values())
