@@ -32,9 +32,6 @@ VARIANTS = [
     "recipe.loss=triplet",
     "recipe.max_heading_gap=null",
     "recipe.init_ratio=100",
-    "recipe.clusters=128",
-    "backbone.final_relu=false",
-    "backbone.train_from=layer3",
     "pool=max",
     "pool=gem",
 ]

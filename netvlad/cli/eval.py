@@ -70,10 +70,8 @@ def run(config: Config) -> None:
     if options.verify:
         looks[f"{name}+verify"] = second_look(first, Matcher.verifier(device, model), options.verify)
     output.set_aside(folder, [output.METRICS, output.QUERIES, output.REPORT])
-    wandb_run = output.create_logger(config).experiment if options.logger["name"] == "wandb" else None  # type: ignore[attr-defined]
+    wandb_run = output.wandb_run(output.create_logger(config)) if options.logger["name"] == "wandb" else None
     output.publish(folder, looks | outcomes, model, wandb_run)
-    if wandb_run:
-        wandb_run.finish()
 
 
 def _choose_split(places: Places, name: str | None, model: Model | None) -> Split:

@@ -49,6 +49,13 @@ def create_logger(config: dict[str, Any]) -> "Logger":
     )
 
 
+def wandb_run(logger: "Logger") -> Any:
+    """The logger's W&B run, if it has one."""
+    from pytorch_lightning.loggers import WandbLogger
+
+    return logger.experiment if isinstance(logger, WandbLogger) else None
+
+
 def publish(
     folder: Path,
     outcomes: "Outcomes",
@@ -64,4 +71,5 @@ def publish(
     report.write_report(folder / REPORT, outcomes, model)
     if wandb_run:
         report.send_to_wandb(wandb_run, outcomes)
+        wandb_run.finish()
     log.info("Results are in %s; open %s to see the matches.", folder, REPORT)

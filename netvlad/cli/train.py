@@ -64,65 +64,57 @@ class TrainOptions(TrainingSettings):
 
 def run(config: Config) -> None:
     options = checked(TrainOptions, config)
-    folder, demo = options.output_dir, options.data["name"] == "demo"
+    folder = options.output_dir
     _quieten_lightning()
     logger = output.create_logger(config)
     trainer, precision = training_run.create_trainer(config["trainer"], logger)
-    first = trainer.is_global_zero
-    if not first:
+    first = trainer.is_global_zero  # only this rank checks, writes and speaks
+    if first:
+        _refuse_old_run(options)
+    else:
         logging.getLogger("netvlad").setLevel(logging.ERROR)
-    if first and not (options.resume or options.overwrite) and any((folder / name).exists() for name in RUN_FILES):
-        raise InputError(
-            f"{folder} already holds a run. Choose another output_dir, go on with resume={folder}, "
-            "or replace it with overwrite=true."
-        )
-    if demo:
-        log.info(SYNTHETIC)
-    record = folder / output.SKIPPED if first else None
     places, splits = _read_splits(options)
-    (train, val), sizes = readable(splits[:2], options.skip_damaged, record)
+    (train, val), sizes = readable(splits[:2], options.skip_damaged, folder / output.SKIPPED if first else None)
     model = create_model(options, sizes)
     job = Job(model, train, val, sizes, options, options.trainer.max_epochs, folder, not options.model)
     training = training_run.prepare(job, resume=bool(options.resume))
     if first:
         refuse_shared_images(splits)
-        for warning in quick_warnings(places):
+        for warning in [SYNTHETIC] * (options.data["name"] == "demo") + quick_warnings(places):
             log.warning("Note: %s", warning)
         model.notes.trained_on = np.union1d(model.notes.trained_on, digests(train.paths))
         _claim(folder, config, places)
-    log.info(
-        "Training on %d queries and %d database images at %d pixels, in %s on %s",
-        *(
-            len(training.miner.queries),
-            len(train.database),
-            model.sizing.pixels,
-            precision,
-            trainer.strategy.root_device.type,
-        ),
-    )
     try:
         validation = training_run.run(training, trainer, precision, options.unknown_precision)
     except SIGTERMException:
         log.error("Stopped. Go on with: netvlad train resume=%s", shlex.quote(str(folder)))
         sys.exit(128 + signal.SIGTERM)
-    if validation is None:
-        return
-    extra = {
-        "validation": validation.summary(),
-        "training": {"best_epoch": training.state.best_epoch, "epochs": training.state.history},
-    }
-    write_json(folder / output.METRICS, as_json({model.method: validation}) | extra)
-    wandb_run = logger.experiment if options.logger["name"] == "wandb" else None  # type: ignore[attr-defined]
+    if validation:
+        history = {"best_epoch": training.state.best_epoch, "epochs": training.state.history}
+        extra = {"validation": validation.summary(), "training": history}
+        write_json(folder / output.METRICS, as_json({model.method: validation}) | extra)  # in case the test fails
+        _test(options, model, splits[-1], precision, output.wandb_run(logger), extra)
+
+
+def _test(options: TrainOptions, model: Model, split: Split, precision: str, wandb_run: Any, extra: Config) -> None:
+    folder, demo = options.output_dir, options.data["name"] == "demo"
     if wandb_run:
         wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
-    (test,), sizes = readable([splits[2] if splits[2:] else val], options.skip_damaged, record)
-    test = replace(test, caveats=test.caveats + (SYNTHETIC,) * demo)
-    outcomes = compare(test, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision)
+    (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
+    split = replace(split, caveats=split.caveats + (SYNTHETIC,) * demo)
+    outcomes = compare(split, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision)
     output.publish(folder, outcomes, model, wandb_run, extra)
-    if wandb_run:
-        wandb_run.finish()
     if demo:
         print(_next_steps(folder, Path(options.data["root"])))
+
+
+def _refuse_old_run(options: TrainOptions) -> None:
+    folder = options.output_dir
+    if not (options.resume or options.overwrite) and any((folder / name).exists() for name in RUN_FILES):
+        raise InputError(
+            f"{folder} already holds a run. Choose another output_dir, go on with resume={folder}, "
+            "or replace it with overwrite=true."
+        )
 
 
 def _quieten_lightning() -> None:

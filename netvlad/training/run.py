@@ -47,6 +47,8 @@ def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precisi
     """Leaves the finished model on disk. The first rank gets its outcome on the validation split."""
     job, model = training.job, training.job.model
     device = trainer.strategy.root_device
+    counts = f"{len(training.miner.queries):,} queries and {len(job.train.database):,} database images"
+    log.info("Training on %s at %s pixels, in %s on %s", counts, f"{model.sizing.pixels:,}", precision, device.type)
     model.place("cpu", "float32")  # Lightning moves it, once each process has its device
     training.backbone.compute_dtype = PRECISIONS[precision]
     trainer.fit_loop.max_epochs = 0 if training.out_of_patience else max(job.epochs - training.state.epochs, 0)
