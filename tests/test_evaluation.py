@@ -104,7 +104,7 @@ def test_calibration_reaches_the_precision_and_keeps_the_fingerprint(model_files
     assert netvlad.load("model").fingerprint == netvlad.load(model_files["sift-bow"]).fingerprint
     ok("eval", "model=model", *folders(street), "split=val", "baselines=[]", "output_dir=out")
     found = metrics()["methods"]["sift-bow"]["unknown_places"]
-    assert 80 <= found["precision"] < 90 and found["recall"] > 30
+    assert 80 <= found["precision"] < 100 and found["recall"] > 30
 
 
 def test_the_report_in_a_browser(trained, street):

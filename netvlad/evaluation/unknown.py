@@ -28,9 +28,13 @@ def half_map_trials(model: Model, split: Split, encoded: Encoded) -> tuple[np.nd
 
 
 def calibrate(model: Model, split: Split, encoded: Encoded, precision: float) -> None:
-    """Note in the model the lowest threshold at which the accepted matches are right that often, if any is."""
-    thresholds, precisions, _ = precision_curve(*half_map_trials(model, split, encoded)[:2])
-    enough = thresholds[precisions >= precision]
+    """Note in the model the lowest threshold at which the accepted matches are right that often, if any is.
+
+    The lowest that only just passes would be a lucky one, so it must pass by a standard error.
+    """
+    thresholds, precisions, found = precision_curve(*half_map_trials(model, split, encoded)[:2])
+    queries = np.maximum(found, 1) / np.maximum(precisions, 1e-6) / (HALVES / 2)  # each place is in half of the maps
+    enough = thresholds[precisions - np.sqrt(precisions * (1 - precisions) / queries) >= precision]
     model.notes.threshold, model.notes.precision = (float(enough[-1]), precision) if len(enough) else (None, None)
 
 

@@ -127,6 +127,6 @@ class CompressedIndex:
     def search(self, queries: np.ndarray, k: int) -> Ranking:
         if self.scanner is None:
             self.scanner = faiss.IndexIVFPQFastScan(self.store)
-            self.scanner.nprobe = max(self.store.nlist // 32, 32)
+            self.scanner.nprobe = min(max(self.store.nlist // 32, 32), self.store.nlist)  # more gives nonsense
         scores, ids = self.scanner.search(self.codec.project(queries), k)
         return Ranking(ids, scores).keep((ids >= 0) & queries.any(1, keepdims=True), k)
