@@ -1,5 +1,7 @@
 """The `netvlad` command."""
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -38,6 +40,9 @@ def build_app() -> typer.Typer:
 def main(command: str | None = None) -> None:
     """`sys.argv` is left as it is: under DDP, Lightning starts the other ranks with it."""
     arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
+    # Importing torch makes many objects that live to the end, and collecting among them only slows a command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("netvlad")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

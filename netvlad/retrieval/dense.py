@@ -15,8 +15,8 @@ GPU_MAX_K = 2048  # FAISS's limit for selection on a GPU
 GPU_TILE_BYTES = 2**29  # each for scratch space, queries and database, so that torch keeps the rest
 SMALL_BLOCK = 1024
 
-CODE_BYTES = 192
-PROJECTED_DIM = 768
+CODE_BYTES = 224
+PROJECTED_DIM = 896
 MIN_TRAINING = 2000
 MAX_TRAINING = 50_000
 
@@ -70,7 +70,7 @@ class DenseIndex:
 
 
 class Codec:
-    """Projects a descriptor, then codes it as a k-means cell and 192 bytes of product quantisation."""
+    """Projects a descriptor, then codes it as a k-means cell and 224 bytes of product quantisation."""
 
     def __init__(self, projection: np.ndarray, quantiser: np.ndarray) -> None:
         self.arrays = {"projection": projection, "quantiser": quantiser}
@@ -127,6 +127,6 @@ class CompressedIndex:
     def search(self, queries: np.ndarray, k: int) -> Ranking:
         if self.scanner is None:
             self.scanner = faiss.IndexIVFPQFastScan(self.store)
-            self.scanner.nprobe = min(max(self.store.nlist // 32, 32), self.store.nlist)  # more gives nonsense
+            self.scanner.nprobe = min(max(self.store.nlist // 10, 100), self.store.nlist)  # more gives nonsense
         scores, ids = self.scanner.search(self.codec.project(queries), k)
         return Ranking(ids, scores).keep((ids >= 0) & queries.any(1, keepdims=True), k)
