@@ -24,17 +24,7 @@ from netvlad.training import run
 from netvlad.training.cache import TrunkCache
 from netvlad.training.module import Job
 
-VARIANTS = [
-    "",
-    "trainer.max_epochs=0",
-    "whitening.enabled=false",
-    "whitening.dim=4096",
-    "recipe.loss=triplet",
-    "recipe.max_heading_gap=null",
-    "recipe.init_ratio=100",
-    "pool=max",
-    "pool=gem",
-]
+VARIANTS = ["", "trainer.max_epochs=0", "recipe.loss=triplet", "pool=max", "pool=gem"]
 
 
 class Pooling(NetVLAD):
