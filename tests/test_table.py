@@ -47,6 +47,12 @@ def test_encodings(encoding):
     assert_clean(read(CLEAN, encoding))
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "夜.jpg", "№ 5 ✅.jpg"])
+def test_short_utf8_files_are_not_taken_for_another_encoding(name):
+    places = read(f"path,lat,lon\n{name},51.5,\N{MINUS SIGN}0.125\n")
+    assert (Path(places.paths[0]).name, places.geographic[0, 1]) == (name, -0.125)
+
+
 def test_a_clock_in_seconds_is_not_read_as_years():
     assert len(set(read("path,x,y,time\na.jpg,0,0,1899\nb.jpg,0,1,1900\nc.jpg,0,2,2001\n").visits)) == 1
 

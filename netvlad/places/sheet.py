@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from netvlad.errors import InputError
 from netvlad.files import FORMULA_STARTS
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
 HEADER_SEARCH_ROWS = 50
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
@@ -119,7 +121,9 @@ def _readings(path: Path) -> Iterator[Iterable[list[str]]]:
     else:
         from charset_normalizer import from_path
 
-        text = str(from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
+        # The first that decodes is right; a guess by language would misread short UTF-8 files.
+        readings = from_path(path, cp_isolation=ENCODINGS, threshold=math.inf)
+        text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding), default=""))
         for separator in ",;\t|":
             yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
 
