@@ -59,7 +59,7 @@ def measure(label, model, network, paths):
     cosine = (model.embed(paths[:24]) * model.place(DEVICE, "float32").embed(paths[:24])).sum(1).min()
     model.place(DEVICE)
     times = [1000 * seconds / len(paths) for seconds in (*plain, ours, to_file)]
-    return [label, *times, min(plain) / to_file, ours / (decoding + backbone), f">= {np.floor(1e5 * cosine) / 1e5}"]
+    return [label, *times, min(plain) / to_file, ours / (decoding + backbone), f">= {np.floor(1e5 * cosine) / 1e5:.5f}"]
 
 
 if __name__ == "__main__":
