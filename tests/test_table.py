@@ -88,6 +88,7 @@ def test_metric_columns(numbers):
         ("path,lat,lon\na.jpg,1,2\nb.jpg,,2\n", "line 3: lat is ''"),
         ("path,lat,lon\na.jpg,151.2,-33.9\n", "swapped"),
         ("path,lat,lon,role\na.jpg,1,2,boss\n", "boss.*database"),
+        ("path,lat,lon,time\na.jpg,1,2,45425.4\nb.jpg,1,3,45426.4\n", "count of days, or seconds"),
         ("path,lat,lon,time\na.jpg,1,2,soon\n", "line 2: time is 'soon'"),
         ("path,lat,lat,lon\na.jpg,1,2,3\n", "two columns"),
         ("path,lat\na.jpg,1\n", "no header row"),
@@ -97,3 +98,9 @@ def test_metric_columns(numbers):
 def test_doubtful_tables_name_the_cause(text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_a_spreadsheets_day_numbers_are_days_where_seconds_would_be_too_quick():
+    days = [45425.40001, 45425.40003, 45425.40005, 45425.5, 45425.50002]
+    rows = "".join(f"{row}.jpg,0,{row},{day}\n" for row, day in enumerate(days))
+    assert read(f"path,x,y,time\n{rows}").visits.tolist() == [1, 1, 1, 2, 2]

@@ -11,7 +11,7 @@ from netvlad.places.folders import IS_QUERY_WORDS, SPLIT_WORDS
 from netvlad.places.geography import earth_centred, on_the_ground
 from netvlad.places.places import UNKNOWN_VISIT, Places
 from netvlad.places.sheet import Sheet, read_sheet
-from netvlad.places.visits import visits_from_labels, visits_from_times
+from netvlad.places.visits import DaysOrSeconds, visits_from_labels, visits_from_times
 
 SPELLINGS = {
     "path": "path filepath imagepath imgpath sourcefile filename file imagefile image imagename img photo name",
@@ -79,7 +79,8 @@ def _visits(sheet: Sheet) -> np.ndarray | None:
     try:
         return visits_from_times(times)
     except ValueError as error:
-        sheet.fail("time", times.index(str(error)), "Write a time such as 2024-05-31 14:30:00.")
+        doubt = "That could be a spreadsheet's count of days, or seconds. " * isinstance(error, DaysOrSeconds)
+        sheet.fail("time", times.index(str(error)), f"{doubt}Write a time such as 2024-05-31 14:30:00.")
 
 
 def write_table(places: Places, path: PathLike) -> None:

@@ -9,12 +9,18 @@ import numpy as np
 from netvlad.places.places import UNKNOWN_VISIT
 
 PAUSE_SECONDS = 30 * 60
+SPREADSHEET_DAYS = 36_526, 49_310  # how a spreadsheet counts the years 2000 to 2034
+SHORTEST_FRAME = 0.004  # seconds; photos that follow faster than this are timed in days
 COMPACT_DATE = re.compile(r"(19|20)\d\d((0[1-9]|1[0-2])([0-3]\d(_?\d{0,6})?)?)?")
 
 
 def visits_from_labels(labels: Sequence[object] | np.ndarray) -> np.ndarray:
     texts = np.array(labels).astype(str)
     return np.where(texts == "", UNKNOWN_VISIT, np.unique(texts, return_inverse=True)[1])
+
+
+class DaysOrSeconds(ValueError):
+    """Times that could be a spreadsheet's day numbers or a clock's seconds."""
 
 
 def visits_from_times(texts: Sequence[str]) -> np.ndarray | None:
@@ -27,6 +33,10 @@ def visits_from_times(texts: Sequence[str]) -> np.ndarray | None:
     compact = all(map(COMPACT_DATE.fullmatch, distinct))  # or 2001 would be a year on a clock that counts seconds
     known = {text: _seconds(text, day_first, compact) for text in distinct}
     seconds = np.array([known.get(text, np.nan) for text in texts])
+    if SPREADSHEET_DAYS[0] <= np.nanmin(seconds) < np.nanmax(seconds) <= SPREADSHEET_DAYS[1]:
+        if np.median(np.diff(np.unique(list(known.values())))) > SHORTEST_FRAME:
+            raise DaysOrSeconds(min(distinct))
+        seconds *= 24 * 60 * 60
     order = np.argsort(seconds)
     visits = np.empty(len(texts), int)
     visits[order] = np.cumsum(np.diff(seconds[order], prepend=-np.inf) > PAUSE_SECONDS)
