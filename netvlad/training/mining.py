@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from netvlad.devices import send
 from netvlad.errors import InputError
 from netvlad.places.places import Split
 from netvlad.training import ranks
@@ -81,7 +82,7 @@ class Miner:
         remembered = self.remembered[queries]
         pool = np.unique(np.concatenate([pool, self.positives[queries].indices, remembered[remembered != NONE]]))
         descriptors = embed(np.concatenate([pool, self.first_query + queries]))
-        draws = np.random.default_rng([int(random.integers(2**32)), ranks.rank()])
+        draws = torch.Generator(descriptors.device).manual_seed(int(random.integers(2**31)) + ranks.rank())
 
         def choose(places: np.ndarray) -> Tensor:
             chosen = []
@@ -96,23 +97,25 @@ class Miner:
         # In a shared batch even an easy negative is one more image for the other anchors.
         return images if self.recipe.share_batch else np.where(chosen[..., 1], images, NONE)
 
-    def _choose(self, queries: np.ndarray, pool: np.ndarray, scores: Tensor, draws: np.random.Generator) -> Tensor:
+    def _choose(self, queries: np.ndarray, pool: np.ndarray, scores: Tensor, draws: torch.Generator) -> Tensor:
         """(Q, 1 + negatives, 2): a place in the pool, and whether that image is within the margin."""
-        positive = self.positives[queries][:, pool].toarray()
-        negative = cdist(self.positions[self.first_query + queries], self.positions[pool]) > self.far
-        if self.recipe.candidates:
-            for row, query in enumerate(queries):
-                far = np.flatnonzero(negative[row])
-                negative[row] = np.isin(pool, self.remembered[query])
-                negative[row, draws.choice(far, min(self.recipe.candidates, len(far)), replace=False)] = True
 
-        def best(mask: np.ndarray, count: int) -> tuple[Tensor, Tensor]:
-            masked = scores.nan_to_num().masked_fill(torch.from_numpy(~mask).to(scores.device), -torch.inf)
+        def on_device(array: np.ndarray) -> Tensor:
+            return send(torch.from_numpy(array), scores.device)
+
+        def best(values: Tensor, mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
+            masked = values.masked_fill(~mask, -torch.inf)
             return torch.nn.functional.pad(masked, (0, count), value=-torch.inf).topk(count)
 
-        values, places = (
-            torch.cat(parts, 1) for parts in zip(best(positive, 1), best(negative, self.recipe.negatives), strict=True)
-        )
+        here, there = (on_device(self.positions[images].T) for images in (self.first_query + queries, pool))
+        negative = sum((a[:, None] - b).square() for a, b in zip(here, there, strict=True)) > self.far**2
+        if self.recipe.candidates:
+            lots = torch.rand(scores.shape, generator=draws, device=scores.device)
+            drawn = lots >= best(lots, negative, self.recipe.candidates)[0][:, -1:]
+            negative &= drawn | (on_device(self.remembered[queries])[:, :, None] == on_device(pool)).any(1)
+        positive, scores = on_device(self.positives[queries][:, pool].toarray()), scores.nan_to_num()
+        found = best(scores, positive, 1), best(scores, negative, self.recipe.negatives)
+        values, places = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
         violates = 2 * (values - values[:, :1]) + self.recipe.margin > 0
         return torch.stack([places.masked_fill(values.isinf(), NONE), violates.long()], 2)
 
