@@ -1,5 +1,7 @@
 """Models that need no labels: VLAD and bag of words on SIFT or on a pretrained backbone."""
 
+import math
+import random
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -45,18 +47,34 @@ def sample_rows(images: int, features: Extractor, sizing: Sizing, words: int | N
     return spread(images, max(SAMPLE_VALUES // features.dim, FEATURES_A_WORD * (words or 0)) // each + 1)
 
 
-def extract(features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device) -> list[ImageFeatures]:
-    return [image.to("cpu") for image in features.each(images, sizing, device)]
+def bow_descriptors(words: int | None) -> int:
+    """How many descriptors a bag of words is learned from, where the images have them."""
+    return max(10**6, FEATURES_A_WORD * (words or 0))
+
+
+def extract(
+    features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device, enough: float = math.inf
+) -> list[ImageFeatures]:
+    """The features of each image, or of the first that have `enough` descriptors between them."""
+    extracted = []
+    for image in features.each(images, sizing, device):
+        extracted.append(image.to("cpu"))
+        if (enough := enough - len(image.descriptors)) <= 0:
+            break
+    return extracted
 
 
 def draw_descriptors(sample: Sequence[ImageFeatures], most: int, seed: int = 0) -> torch.Tensor:
     """About `most` descriptors (N, D), evenly from all images. Flat patches, which have none, are left out."""
     share = most / max(sum(len(image.descriptors) for image in sample), 1)
     generator = torch.Generator().manual_seed(seed)
-    drawn = torch.cat([x[torch.rand(len(x), generator=generator) < share] for x, _ in sample])
-    drawn = drawn[drawn.any(1)]
-    if len(drawn) < 2:
+    masks = [(torch.rand(len(x), generator=generator) < share) & x.any(1) for x, _ in sample]
+    counts = [int(mask.sum()) for mask in masks]
+    if sum(counts) < 2:
         raise InputError("The images have no local features. Give photos with some detail in them.")
+    drawn = torch.empty(sum(counts), sample[0].descriptors.shape[1])  # joining pieces would hold it twice
+    for part, image, mask in zip(drawn.split(counts), sample, masks, strict=True):
+        part.copy_(image.descriptors[mask])
     return drawn
 
 
@@ -72,7 +90,7 @@ def fit_on_features(
     """A `vlad` or `bow` model from the local features of some images."""
     learned = isinstance(features, Backbone)
     if aggregation == "bow":
-        descriptors = draw_descriptors(sample, max(10**6, FEATURES_A_WORD * (words or 0)), seed)
+        descriptors = draw_descriptors(sample, bow_descriptors(words), seed)
         words = words or max(len(descriptors) // FEATURES_A_WORD, 1)
         options: dict[str, Any] = {"query_words": 3} if learned else {"signatures": True, "query_words": 5}
         return Model(sizing, features, BagOfWords.fit(descriptors, words, seed, **options)).to(device)
@@ -119,6 +137,9 @@ def fit(
     place_features(features, target)
     sizing = sizing_for(features, sizes, pixels)
     chosen = [images[row] for row in sample_rows(len(images), features, sizing, words)]
-    return fit_on_features(
-        aggregation, features, sizing, extract(features, sizing, chosen, target), target, words, seed
-    )
+    enough = math.inf
+    if aggregation == "bow":  # it stops early, so the images come in no order
+        random.Random(seed).shuffle(chosen)
+        enough = bow_descriptors(words)
+    sample = extract(features, sizing, chosen, target, enough)
+    return fit_on_features(aggregation, features, sizing, sample, target, words, seed)

@@ -15,6 +15,7 @@ from netvlad.work import progress
 MAX_WORDS = 1_000_000
 MAX_FLAT_WORDS = 1024  # a tree is many times faster beyond this
 MAX_BRANCHING = 128
+SCORES_AT_ONCE = 2**21
 PATHS = 4  # branches followed at each level: with one, many descriptors miss their nearest word
 
 
@@ -49,6 +50,12 @@ def closeness(descriptors: Tensor, centres: Tensor) -> Tensor:
     return nn.functional.linear(descriptors, 2 * centres, -centres.square().sum(1))
 
 
+def nearest(descriptors: Tensor, centres: Tensor, count: int = 1) -> Tensor:
+    """The `count` nearest centres (N, count), found in parts that stay in the processor's cache."""
+    scores = (closeness(part, centres) for part in descriptors.split(max(SCORES_AT_ONCE // len(centres), 1)))
+    return torch.cat([part.topk(count).indices for part in scores])
+
+
 class Vocabulary(nn.Module):
     """Levels of centres, each knowing its parent in the level above. The last level's are the words."""
 
@@ -75,11 +82,11 @@ class Vocabulary(nn.Module):
             children: list[Tensor] = []
             with progress(f"Vocabulary {level}/{depth}", len(nodes), "node") as bar:
                 for rows, share in zip(nodes, shares.tolist(), strict=True):
-                    points = descriptors[rows]
+                    points = descriptors if level == 1 else descriptors[rows]
                     count = share if level == 1 else min(max(share, 1), len(rows))
                     centres = kmeans(points, count, seed, iterations=20 if depth == 1 else 8)
                     if level < depth:
-                        used, labels = closeness(points, centres).argmax(1).unique(return_inverse=True)
+                        used, labels = nearest(points, centres)[:, 0].unique(return_inverse=True)
                         centres = centres[used]
                         children += rows[labels.argsort(stable=True)].split(labels.bincount().tolist())
                     levels[-1].append(centres)
@@ -99,8 +106,7 @@ class Vocabulary(nn.Module):
         """The `count` nearest words (N, count) of descriptors (N, D), or -1 where a tree finds fewer."""
         count = min(count, self.sizes[-1])
         if len(self.sizes) == 1:
-            parts = descriptors.split(max(2**24 // self.sizes[0], 1))
-            return torch.cat([closeness(part, self.words).topk(count).indices for part in parts])
+            return nearest(descriptors, self.words, count)
         return torch.from_numpy(self._tree.search(descriptors.cpu().numpy(), count)[1]).to(descriptors.device)
 
     @cached_property

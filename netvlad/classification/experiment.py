@@ -92,14 +92,12 @@ class Experiment:
         """Most scenes keep their class in a mirror, but not all: with no `mirror`, cross-validation decides."""
         possible = isinstance(self.features, DenseSift) and describer.model.is_sparse
         choices = [False] if not possible else [False, True] if mirror is None else [mirror]
-        fits = (
-            (
-                each,
-                fit_svm(self.describe(each, self.train.paths), self.train.labels, self.method == "pyramid", self.seed),
-            )
-            for each in (replace(describer, mirror=choice) for choice in choices)
-        )
+        describers = [replace(describer, mirror=choice) for choice in choices]
+        fits = [(each, self._fit_svm(self.describe(each, self.train.paths), self.train.labels)) for each in describers]
         return max(fits, key=lambda fit: fit[1].validated)
+
+    def _fit_svm(self, descriptors: np.ndarray, labels: np.ndarray) -> Svm:
+        return fit_svm(descriptors, labels, self.method == "pyramid", self.seed)
 
     def curves(
         self, describer: Describer, word_counts: Sequence[int], class_sizes: Sequence[int], repeats: int
@@ -112,7 +110,7 @@ class Experiment:
         def draws(train: np.ndarray, test: np.ndarray, most: np.ndarray | int) -> Iterator[float]:
             for _ in range(repeats):
                 rows = draw_each(self.train.labels, most, random)
-                svm = fit_svm(train[rows], self.train.labels[rows], self.method == "pyramid", self.seed)
+                svm = self._fit_svm(train[rows], self.train.labels[rows])
                 yield mean_accuracy(self.test.labels, svm.predict(test))
                 bar.update()
 
@@ -121,16 +119,8 @@ class Experiment:
 
         with progress("Curves", repeats * (len(word_counts) + len(class_sizes)), "fit") as bar:
             for words in word_counts:
-                yield CurvePoint(
-                    "words",
-                    words,
-                    list(
-                        draws(
-                            *both(replace(describer, model=self.fit_describer(words).model)),
-                            np.ceil(CURVE_SHARE * sizes),
-                        )
-                    ),
-                )
+                described = both(replace(describer, model=self.fit_describer(words).model))
+                yield CurvePoint("words", words, list(draws(*described, np.ceil(CURVE_SHARE * sizes))))
             described = both(describer)
             for size in class_sizes:
                 yield CurvePoint("training images a class", size, list(draws(*described, size)))
