@@ -1,4 +1,4 @@
-"""What the benchmarks share: the data, clocks, and the plain pipeline that ratios are taken against."""
+"""What the benchmarks share: the data, clocks and floors."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
+from torch.utils.flop_counter import FlopCounterMode
 
 from netvlad.devices import pick_device, pick_dtype
 from netvlad.work import CORES
@@ -38,6 +39,19 @@ def timed(function, *arguments, **options):
 def side_by_side(*functions, rounds=3):
     """The best time of each. They take turns, so that a busy moment hits all alike."""
     return [min(times) for times in zip(*([timed(f)[0] for f in functions] for _ in range(rounds)), strict=True)]
+
+
+def matrix_rate():
+    """Operations a second in a large matrix product, at the precision that backbones use here."""
+    side = 8192 if DEVICE.type == "cuda" else 2048
+    square = torch.randn(side, side, device=DEVICE).to(pick_dtype(DEVICE))
+    return 10 * side**3 / side_by_side(lambda: [square @ square for _ in range(5)])[0]
+
+
+def operations(function):
+    with FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops()
 
 
 class Finished(NamedTuple):

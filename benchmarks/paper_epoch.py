@@ -1,44 +1,49 @@
-"""A later epoch of `recipe=paper backbone=vgg16` at 480 x 640, mining included, against a plain port's way.
+"""A later epoch of `recipe=paper backbone=vgg16` at 480 x 640, mining included: `paper_epoch.py [QUERIES]...`.
 
-`paper_epoch.py [QUERIES]`. The port runs the very same tuples: float32, a loop over clusters, and every
-image through the whole network, with only conv5 and the layer trained.
+At the first size, a plain port runs the very same tuples: float32, a loop over clusters, and every image
+through the whole network, with only conv5 and the layer trained. Weights are random.
 """
 
 import logging
+import resource
 import sys
+import tempfile
 import time
-from dataclasses import replace
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from common import DEVICE, SCRATCH, data, show, timed
+from common import DEVICE, SCRATCH, matrix_rate, operations, show, timed
+from photos import crops, street
 from plain import Files, plain_embed, plain_network
 from pytorch_lightning import Callback
 
 from netvlad.cli import train
 from netvlad.cli.config import configure
 from netvlad.cli.options import checked
-from netvlad.places.folders import read_folders
 from netvlad.training import run
 from netvlad.training.module import Job
-from netvlad.whitening import spread
 from netvlad.work import CORES
 
-
-def subset(split, count):
-    """Queries with a positive each, and as many database images for each as Pitts30k has, or 12 at least."""
-    queries, database, metres = split.pairs(10)
-    rows = np.flatnonzero(metres > 1)[spread((metres > 1).sum(), count)]
-    kept = np.union1d(database[rows], spread(len(split.database), max(count * 2 // 5, 8)))
-    return replace(split, database=split.database[kept], queries=split.queries[np.unique(queries[rows])])
+PAPER = ["recipe=paper", "backbone=vgg16", "backbone.weights=random", "whitening.enabled=false"]
+GPU = DEVICE.type == "cuda"
 
 
-class Clock(Callback):
-    """From the start of the last epoch to the end of its last step, and that epoch's tuples."""
+class Recorder(Callback):
+    """The last epoch, to the end of its last step: its time, its batches, and the images embedded for mining."""
+
+    def __init__(self, miner):
+        plan, mine = miner.plan, miner.mine
+
+        def counted(embed, images):
+            self.mined += len(images)
+            return embed(images)
+
+        miner.plan = lambda *arguments: self.plans.append(plan(*arguments)) or self.plans[-1]
+        miner.mine = lambda queries, embed, random: mine(queries, lambda images: counted(embed, images), random)
+        self.plans, self.mined = [], 0
 
     def on_train_epoch_start(self, trainer, module):
-        self.start, plans[:] = time.perf_counter(), []
+        self.start, self.plans, self.mined = time.perf_counter(), [], 0
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         if trainer.is_last_batch:
@@ -46,7 +51,21 @@ class Clock(Callback):
             self.seconds = time.perf_counter() - self.start
 
 
-def plain_epoch(network, paths):
+def our_epoch(splits, overrides):
+    """The record of the second epoch, and the arithmetic that it needed."""
+    config = configure("train", [*overrides, f"output_dir={tempfile.mkdtemp(dir=SCRATCH)}"], "")
+    options, sizes = checked(train.TrainOptions, config), [(640, 480)] * sum(len(split.paths) for split in splits)
+    model = train.create_model(options, sizes)
+    training = run.prepare(Job(model, *splits, sizes, options, 2, options.output_dir), resume=False)
+    record = Recorder(training.miner)
+    run.run(training, *run.create_trainer(config["trainer"] | {"callbacks": [record]}, False), 0.8)
+    hidden = model.features.trunk(torch.zeros(1, *model.sizing((640, 480))[::-1], 3, device=DEVICE))
+    step = operations(lambda: training.describe(hidden).sum().backward())
+    trained = sum(len(plan.images) for plan in record.plans)
+    return record, record.mined * operations(lambda: training.describe(hidden)) + trained * step
+
+
+def plain_epoch(network, paths, plans):
     plain_embed(network, paths, 640, 480)  # what a port mines with
     optimizer = torch.optim.SGD([p for p in network.parameters() if p.requires_grad], 1e-3, 0.9)
     tuples = [
@@ -54,11 +73,11 @@ def plain_epoch(network, paths):
     ]
     batches = [[image for images in batch for image in images] for batch in tuples]
     loader = torch.utils.data.DataLoader(
-        Files(paths, 640, 480), batch_sampler=batches, num_workers=CORES * (DEVICE.type == "cuda")
+        Files(paths, 640, 480), batch_sampler=batches, num_workers=CORES * GPU, pin_memory=GPU
     )
     for batch, images in zip(tuples, loader, strict=True):
         hinges = []
-        for vectors in network(images.to(DEVICE)).split([len(images) for images in batch]):
+        for vectors in network(images.to(DEVICE, non_blocking=True)).split([len(images) for images in batch]):
             squared = (vectors[1:] - vectors[0]).square().sum(1)
             hinges.append(F.relu(squared[0] + 0.1 - squared[1:]))
         optimizer.zero_grad()
@@ -67,40 +86,31 @@ def plain_epoch(network, paths):
     return sum(map(len, batches))
 
 
-logging.disable(logging.INFO)
-count = int(sys.argv[1]) if sys.argv[1:] else 400 if DEVICE.type == "cuda" else 4
-places = read_folders(data("london"))
-splits = subset(places.split("train"), count), subset(places.split("val"), 2)
-overrides = [
-    "recipe=paper",
-    "backbone=vgg16",
-    "trainer.max_epochs=2",
-    "whitening.enabled=false",
-    f"output_dir={SCRATCH}",
-]
-config = configure("train", overrides, "")
-options, sizes = checked(train.TrainOptions, config), [(640, 480)] * sum(len(split.paths) for split in splits)
-model = train.create_model(options, sizes)
-model.sizing = replace(model.sizing, stretch=(640, 480))
-training, clock, plans = (run.prepare(Job(model, *splits, sizes, options, 2, SCRATCH), resume=False), Clock(), [])
-make_plan = training.miner.plan
-training.miner.plan = lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1]
-run.run(training, *run.create_trainer(config["trainer"] | {"callbacks": [clock]}, False), 0.8)
-network = plain_network("vgg16")
-network[:24].requires_grad_(False)
-seconds, images = timed(plain_epoch, network, splits[0].paths)
-distinct = sum(len(plan.images) for plan in plans)
-show(
-    ["queries", "database", "images in tuples", "distinct in batches", "plain s", "ours s", "ratio"],
-    [
-        [
-            len(splits[0].queries),
-            len(splits[0].database),
-            images,
-            distinct,
-            seconds,
-            clock.seconds,
-            seconds / clock.seconds,
-        ]
-    ],
-)
+def against_plain(split, record):
+    network = plain_network("vgg16")
+    network[:24].requires_grad_(False)
+    if GPU:  # so that its timed epoch is a later one too
+        plain_epoch(network, split.paths, record.plans[:3])
+    seconds, images = timed(plain_epoch, network, split.paths, record.plans)
+    distinct = sum(len(plan.images) for plan in record.plans)
+    show(
+        ["queries", "images in tuples", "distinct in batches", "plain s", "ours s", "ratio"],
+        [[len(split.queries), images, distinct, seconds, record.seconds, seconds / record.seconds]],
+    )
+
+
+if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    counts = [int(count) for count in sys.argv[1:]] or ([742, 7416] if GPU else [4])
+    photos, rate, rows = crops(min(3 * max(counts) + 20, 1024), 640, 480), matrix_rate(), []
+    for count in counts:
+        splits = street(photos, count), street(photos, 2, "val")
+        whole, (record, work) = timed(our_epoch, splits, PAPER)
+        host, card = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, torch.cuda.max_memory_allocated() / 1e9
+        busy = 100 * work / record.seconds / rate
+        rows.append([count, len(splits[0].database), record.seconds, busy, whole, host, card])
+        if count == counts[0]:
+            first = splits[0], record
+    share = f"% of {rate / 1e12:.3g} TFLOP/s"
+    show(["queries", "database", "epoch s", share, "cache and 2 epochs s", "host GB", "GPU GB"], rows)
+    against_plain(*first)

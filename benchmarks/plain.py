@@ -36,10 +36,10 @@ class Files(torch.utils.data.Dataset):
 @torch.no_grad()
 def plain_embed(network, paths, width, height, workers=None):
     workers = (CORES if DEVICE.type == "cuda" else 0) if workers is None else workers
-    batches = torch.utils.data.DataLoader(
-        Files(paths, width, height), 32 if DEVICE.type == "cuda" else 8, num_workers=workers
-    )
-    return torch.cat([network(batch.to(DEVICE)).cpu() for batch in batches])
+    gpu = DEVICE.type == "cuda"
+    files = Files(paths, width, height)
+    batches = torch.utils.data.DataLoader(files, 32 if gpu else 8, num_workers=workers, pin_memory=gpu)
+    return torch.cat([network(batch.to(DEVICE, non_blocking=gpu)).cpu() for batch in batches])
 
 
 def reference_milliseconds():
