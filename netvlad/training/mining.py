@@ -107,8 +107,9 @@ class Miner:
             masked = values.masked_fill(~mask, -torch.inf)
             return torch.nn.functional.pad(masked, (0, count), value=-torch.inf).topk(count)
 
-        here, there = (on_device(self.positions[images].T) for images in (self.first_query + queries, pool))
-        negative = sum((a[:, None] - b).square() for a, b in zip(here, there, strict=True)) > self.far**2
+        here, there = (on_device(self.positions[images]) for images in (self.first_query + queries, pool))
+        # The matrix form would square UTM's millions, and lose the centimetres.
+        negative = torch.cdist(here, there, compute_mode="donot_use_mm_for_euclid_dist") > self.far
         if self.recipe.candidates:
             lots = torch.rand(scores.shape, generator=draws, device=scores.device)
             drawn = lots >= best(lots, negative, self.recipe.candidates)[0][:, -1:]
