@@ -25,6 +25,9 @@ TINY = [
     "trainer.accelerator=cpu",
 ]
 
+NEEDS_CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
+
 
 class Ran(NamedTuple):
     out: str

@@ -20,7 +20,8 @@ from netvlad.images.survey import DIGEST, digest, survey
 from netvlad.model import Model, load
 from netvlad.places.places import Places, Split
 from netvlad.places.splitting import with_roles, with_splits
-from netvlad.retrieval.matching import Matcher
+from netvlad.retrieval.rerank import Reranker
+from netvlad.retrieval.verify import Verifier
 
 
 class EvalOptions(Options):
@@ -45,7 +46,7 @@ def run(config: Config) -> None:
     model = load(options.model, device, options.precision) if options.model else None
     if not model and (options.rerank or not options.baselines):
         raise InputError("Give model=FILE. Without one, eval runs the baselines only and cannot re-rank.")
-    reranker = Matcher.reranker(model) if model and options.rerank else None
+    reranker = Reranker(model) if model and options.rerank else None
     split = _choose_split(read_places(options.data), options.split, model)
     split = replace(split, caveats=split.caveats + (SYNTHETIC,) * (options.data["name"] == "demo"))
     (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
@@ -68,7 +69,7 @@ def run(config: Config) -> None:
     if reranker:
         looks[f"{name}+rerank"] = second_look(first, reranker, options.rerank)
     if options.verify:
-        looks[f"{name}+verify"] = second_look(first, Matcher.verifier(device, model), options.verify)
+        looks[f"{name}+verify"] = second_look(first, Verifier(device, model), options.verify)
     output.set_aside(folder, [output.METRICS, output.QUERIES, output.REPORT])
     wandb_run = output.wandb_run(output.create_logger(config)) if options.logger["name"] == "wandb" else None
     output.publish(folder, looks | outcomes, model, wandb_run)

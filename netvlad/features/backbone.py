@@ -66,6 +66,13 @@ class Backbone(Extractor):
         for index, stage in enumerate(self.stages):
             stage.requires_grad_(index >= self.trunk_depth)
 
+    def without_last_stage(self) -> "Backbone":
+        """The same weights up to the last stage but one, if that has the same grid."""
+        kept = len(self.stages) - (self.stages[-1].stride == 1)
+        shorter = Backbone(self.config["stages"][:kept], self.config["mean"], self.config["std"])
+        shorter.stages, shorter.compute_dtype = self.stages[:kept], self.compute_dtype
+        return shorter.to(self.mean.device)
+
     def trunk(self, pixels: Tensor) -> Tensor:
         """Pixels (B, H, W, 3) to the frozen part's output, channels last. An empty trunk keeps the pixels."""
         if self.trunk_depth == 0:

@@ -18,10 +18,12 @@ from netvlad.images.survey import digests, header_size, read_all
 from netvlad.model import Encoded, Images, Model, as_list, load
 from netvlad.places.locate import Position, positions_of
 from netvlad.retrieval.index import build_index
-from netvlad.retrieval.matching import MIN_INLIERS, Matcher
+from netvlad.retrieval.matching import Matcher
 from netvlad.retrieval.ranking import Index
+from netvlad.retrieval.rerank import Reranker
 from netvlad.retrieval.segment import Segment, write_segment
 from netvlad.retrieval.store import FORMAT_VERSION, Store
+from netvlad.retrieval.verify import MIN_INLIERS, Verifier
 from netvlad.whitening import spread
 from netvlad.work import in_threads, progress
 
@@ -128,9 +130,10 @@ class Map:
             raise InputError("k must be at least 1, and rerank and skip_recent at least 0.")
         if verify and rerank:
             raise InputError("Choose either verify or rerank.")
-        matcher, depth = Matcher.reranker(self.model) if rerank else None, rerank
+        matcher: Matcher | None = Reranker(self.model) if rerank else None
+        depth = rerank
         if verify:
-            matcher, depth = Matcher.verifier(self.model.device, self.model), max(k, VERIFY_DEPTH)
+            matcher, depth = Verifier(self.model.device, self.model), max(k, VERIFY_DEPTH)
         wanted = min(max(k, depth), len(self))
         images, results = as_list(images), []
         for start in range(0, len(images), QUERY_CHUNK):

@@ -1,31 +1,77 @@
-"""A second look at the best candidates: match local features, and count those that agree on one geometry."""
+"""A second look at the best candidates, by matching local features.
+
+Shapes: C candidates, N features of the query, M of a candidate.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from netvlad.aggregation import unit
-from netvlad.devices import pick_dtype
-from netvlad.errors import InputError
-from netvlad.features.backbone import Backbone
-from netvlad.features.local import Extractor, ImageFeatures
-from netvlad.features.sift import SIFT_PIXELS, Sift
+from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
 from netvlad.images.decode import Source
 from netvlad.images.sizing import Sizing
-from netvlad.model import Model
 from netvlad.retrieval.ranking import Ranking
 from netvlad.work import progress
 
 Loader = Callable[[list[int]], list[ImageFeatures]]  # from row numbers
 
-MIN_INLIERS = 12  # unrelated photos seldom reach this
-RERANK_WEIGHT = 0.5
-RANSAC_SIDE = 512  # OpenCV's tests for degenerate samples expect pixels
 HELD_IMAGES = 1024  # whose features are in memory at once
-NO_INLIERS = np.zeros((0, 4), np.float32)
+CPU_SIMILARITIES, GPU_SIMILARITIES = 2**21, 2**27  # at once
+MIN_FEATURES = 4
+
+
+class Matches(NamedTuple):
+    sources: Tensor  # (N, 2): where the query's features are
+    targets: Tensor  # (C, N, 2): where each one's nearest is
+    mutual: Tensor  # (C, N): whether it is that one's nearest too
+
+    def points(self, chosen: Tensor) -> list[np.ndarray]:
+        """For each candidate: x and y in both images of the matches in the mask `chosen` (C, N)."""
+        both = torch.cat([self.sources.expand_as(self.targets), self.targets], 2)
+        return [points[mask] for points, mask in zip(both.cpu().numpy(), chosen.cpu().numpy(), strict=True)]
+
+
+def match(query: ImageFeatures, candidates: Sequence[ImageFeatures], ratio: float | None = None) -> Matches:
+    """With a `ratio`, a mutual match must also be that much nearer than the second nearest."""
+    x = query.descriptors
+    most = CPU_SIMILARITIES if x.is_cpu else GPU_SIMILARITIES
+    step = max(most // (len(x) * max(len(image.positions) for image in candidates)), 1)
+    targets, mutual = [], []
+    for start in range(0, len(candidates), step):
+        descriptors, positions, _ = LocalFeatures.pad(candidates[start : start + step])
+        nearest, kept = _mutual_nearest(x @ descriptors.mT, ratio)
+        targets.append(positions.take_along_dim(nearest[..., None], 1))
+        mutual.append(kept)
+    return Matches(query.positions, torch.cat(targets), torch.cat(mutual))
+
+
+def _mutual_nearest(similarity: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+    """From cosines (C, N, M), which it overwrites: each feature's nearest (C, N), and whether that is mutual."""
+    # Positive floats are ordered as their bits are, and a CPU searches integers far faster, in NumPy most of all.
+    bits = similarity.view(torch.int16 if similarity.element_size() == 2 else torch.int32)
+    nearest = torch.from_numpy(bits.numpy().argmax(2)) if bits.is_cpu else bits.argmax(2)
+    best, rivals = bits.gather(2, nearest[..., None])[..., 0], bits.amax(1)
+    mutual = (best >= rivals.gather(1, nearest)) & (best > 0)  # padding scores 0
+    rows = torch.arange(bits.shape[1], device=bits.device)
+    claims = rows.where(mutual, len(rows))
+    first = claims.new_full(rivals.shape, len(rows)).scatter_reduce_(1, nearest, claims, "amin")
+    mutual = first.gather(1, nearest) == rows  # ties would match one feature twice
+    if ratio:
+        second = bits.scatter_(2, nearest[..., None], 0).amax(2)
+        mutual &= 1 - best.view(similarity.dtype).float() < ratio**2 * (1 - second.view(similarity.dtype).float())
+    return nearest, mutual
+
+
+class Verdict(NamedTuple):
+    """For each candidate."""
+
+    inliers: list[np.ndarray]  # (n, 4): x and y in both images of the matches that agree on the geometry
+    evidence: np.ndarray
 
 
 @dataclass
@@ -33,67 +79,25 @@ class Matcher:
     features: Extractor
     sizing: Sizing
     device: torch.device
-    ratio: float | None  # Lowe's test of the nearest against the second nearest
-    tolerance: float  # of a homography, as a share of the image's side
+    dtype: torch.dtype
 
-    @classmethod
-    def verifier(cls, device: torch.device, model: Model | None) -> "Matcher":
-        """RootSIFT: the model's own if it has any, so that stored features serve."""
-        features, sizing = Sift(), Sizing(SIFT_PIXELS, enlarge=False)
-        if model and isinstance(model.features, Sift):
-            features, sizing = model.features, model.sizing
-        return cls(features, sizing, device, ratio=0.8, tolerance=0.02)
+    def judge(self, query: ImageFeatures, candidates: Sequence[ImageFeatures]) -> Verdict:
+        raise NotImplementedError
 
-    @classmethod
-    def reranker(cls, model: Model) -> "Matcher":
-        """The backbone's own local features."""
-        if not isinstance(model.features, Backbone):
-            raise InputError(f"Re-ranking needs a model with a backbone. For {model.method}, use verify.")
-        return cls(model.features, model.sizing, model.device, ratio=None, tolerance=0.1)
+    def merit(self, scores: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        """What candidates are sorted by."""
+        raise NotImplementedError
 
     def extract(self, images: Sequence[Source]) -> list[ImageFeatures]:
         return [self.prepare(image) for image in self.features.each(images, self.sizing, self.device)]
 
     def prepare(self, image: ImageFeatures) -> ImageFeatures:
-        descriptors = unit(image.descriptors).to(self.device, pick_dtype(self.device))
-        return ImageFeatures(descriptors, image.positions.cpu())
-
-    def matches(self, query: ImageFeatures, candidate: ImageFeatures) -> np.ndarray:
-        """(M, 4): x and y in both images of features that are each other's nearest."""
-        if min(len(query.descriptors), len(candidate.descriptors)) < 4:
-            return NO_INLIERS
-        similarity = (query.descriptors @ candidate.descriptors.T).cpu()
-        # Positive floats are ordered as their bits are, and NumPy searches 16-bit integers far faster.
-        bits = similarity.view(torch.int16 if similarity.element_size() == 2 else torch.int32).numpy()
-        nearest = bits.argmax(1)
-        rows = np.flatnonzero(bits[np.arange(len(bits)), nearest] >= bits.max(0)[nearest])
-        rows = rows[np.unique(nearest[rows], return_index=True)[1]]  # ties would match one feature twice
-        if self.ratio:
-            best = similarity[rows, nearest[rows]].float()
-            bits[rows, nearest[rows]] = 0
-            second = torch.from_numpy(bits[rows].max(1)).view(similarity.dtype).float()
-            rows = rows[(1 - best < self.ratio**2 * (1 - second)).numpy()]
-        return np.hstack([query.positions.numpy()[rows], candidate.positions.numpy()[nearest[rows]]])
-
-    def inliers(self, matches: np.ndarray) -> np.ndarray:
-        """The matches that RANSAC fits one homography to."""
-        import cv2
-
-        if len(matches) < 6:
-            return NO_INLIERS
-        points = matches * RANSAC_SIDE
-        _, agree = cv2.findHomography(
-            points[:, :2], points[:, 2:], cv2.USAC_DEFAULT, self.tolerance * RANSAC_SIDE, maxIters=1000
-        )
-        return NO_INLIERS if agree is None else matches[agree.ravel() > 0]
+        return ImageFeatures(unit(image.descriptors).to(self.dtype), image.positions).to(self.device)
 
     def compare(
         self, candidates: np.ndarray, load_database: Loader, load_queries: Loader | None = None
-    ) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """For each row of candidate ids (Q, k): the query's number of features, and its inliers with each.
-
-        With no `load_queries`, row i is about database image i.
-        """
+    ) -> Iterator[Verdict]:
+        """A verdict for each row of candidate ids (Q, k). With no `load_queries`, row i is about database image i."""
         held: dict[int, ImageFeatures] = {}
         with progress("Matching", len(candidates), "query") as bar:
             for rows, needed in _chunks(candidates):
@@ -103,25 +107,28 @@ class Matcher:
                 held |= zip(missing, load_database(missing), strict=True)
                 queries = load_queries(rows) if load_queries else [held[row] for row in rows]
                 for row, query in zip(rows, queries, strict=True):
-                    found = [self.matches(query, held[i]) if i >= 0 else NO_INLIERS for i in candidates[row]]
-                    yield len(query.positions), list(map(self.inliers, found))
+                    yield self._judge_usable(query, [held.get(image) for image in candidates[row].tolist()])
                     bar.update()
+
+    def _judge_usable(self, query: ImageFeatures, candidates: Sequence[ImageFeatures | None]) -> Verdict:
+        """Fillers, and images with hardly a feature, have no inliers."""
+        verdict = Verdict([np.zeros((0, 4), np.float32)] * len(candidates), np.zeros(len(candidates)))
+        usable = {place: c for place, c in enumerate(candidates) if c and len(c.positions) >= MIN_FEATURES}
+        if usable and len(query.positions) >= MIN_FEATURES:
+            for place, inliers, evidence in zip(usable, *self.judge(query, list(usable.values())), strict=True):
+                verdict.inliers[place], verdict.evidence[place] = inliers, evidence
+        return verdict
 
     def reorder(
         self, ranking: Ranking, depth: int, load_queries: Loader, load_database: Loader
     ) -> tuple[Ranking, list[list[np.ndarray]]]:
         """Reorder the first `depth` of each row. Scores stay the retrieval's. Also gives their inliers."""
         order = np.tile(np.arange(ranking.ids.shape[1]), (len(ranking.ids), 1))
-        evidence = []
-        for row, (features, inliers) in enumerate(self.compare(ranking.ids[:, :depth], load_database, load_queries)):
-            counts = np.array([len(found) for found in inliers])
-            if self.ratio:  # a few SIFT inliers are chance, and many are proof
-                merit = np.where(counts >= MIN_INLIERS, counts, 0)
-            else:
-                merit = ranking.scores[row, :depth] + RERANK_WEIGHT * counts / max(features, 1)
-            order[row, :depth] = np.argsort(-merit, kind="stable")
-            evidence.append([inliers[place] for place in order[row, :depth]])
-        return ranking.take(order), evidence
+        inliers = []
+        for row, verdict in enumerate(self.compare(ranking.ids[:, :depth], load_database, load_queries)):
+            order[row, :depth] = np.argsort(-self.merit(ranking.scores[row, :depth], verdict.evidence), kind="stable")
+            inliers.append([verdict.inliers[place] for place in order[row, :depth]])
+        return ranking.take(order), inliers
 
     def loader(self, images: Sequence[Any] | np.ndarray) -> Loader:
         """For images, or for features that were already extracted."""

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from netvlad.images.decode import Source
 from netvlad.model import Model
 from netvlad.retrieval.index import build_index
-from netvlad.retrieval.matching import MIN_INLIERS, Matcher
+from netvlad.retrieval.verify import MIN_INLIERS, Verifier
 from netvlad.work import progress
 
 QUERY_CHUNK = 1024
@@ -41,9 +41,9 @@ def select_pairs(model: Model, images: Sequence[Source], k: int, verify: bool = 
     partners[firsts[repeated], ranks[repeated]] = -1
     tried = int((partners >= 0).sum())
     if verify:
-        matcher = Matcher.verifier(model.device, model)
-        for row, (_, inliers) in enumerate(matcher.compare(partners, matcher.loader(images))):
-            partners[row, np.array([len(found) for found in inliers]) < MIN_INLIERS] = -1
+        verifier = Verifier(model.device, model)
+        for row, verdict in enumerate(verifier.compare(partners, verifier.loader(images))):
+            partners[row, verdict.evidence < MIN_INLIERS] = -1
     firsts, ranks = np.nonzero(partners >= 0)
     seconds = partners[firsts, ranks]
     graph = coo_array((np.ones(len(firsts), bool), (firsts, seconds)), shape=(len(images),) * 2)
