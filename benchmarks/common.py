@@ -17,6 +17,7 @@ from netvlad.devices import pick_device, pick_dtype
 from netvlad.work import CORES
 
 DEVICE = pick_device()
+GPU = DEVICE.type == "cuda"
 _scratch = tempfile.TemporaryDirectory(prefix="netvlad-benchmark-")
 SCRATCH = Path(_scratch.name)
 
@@ -31,7 +32,7 @@ def timed(function, *arguments, **options):
     """Seconds, and the result."""
     start = time.perf_counter()
     result = function(*arguments, **options)
-    if DEVICE.type == "cuda":
+    if GPU:
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
 
@@ -43,7 +44,7 @@ def side_by_side(*functions, rounds=3):
 
 def matrix_rate():
     """Operations a second in a large matrix product, at the precision that backbones use here."""
-    side = 8192 if DEVICE.type == "cuda" else 2048
+    side = 8192 if GPU else 2048
     square = torch.randn(side, side, device=DEVICE).to(pick_dtype(DEVICE))
     return 10 * side**3 / side_by_side(lambda: [square @ square for _ in range(5)])[0]
 
@@ -90,6 +91,6 @@ def experiment(*arguments, folder=None):
 
 
 def show(headers, rows):
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{CORES} CPU cores"
+    name = torch.cuda.get_device_name() if GPU else f"{CORES} CPU cores"
     print(f"\n{name}, {pick_dtype(DEVICE)}, torch {torch.__version__}")
     print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)

@@ -1,11 +1,15 @@
-"""Files to vectors, against the plain pipeline and against the floor of decoding and backbone alone."""
+"""Files to vectors, against the plain pipeline and against the floor of decoding and backbone alone.
 
-from pathlib import Path
+`embed.py [random]`: with `random` weights it needs no network. A CPU sees 240 x 320 pixels, a GPU 480 x 640.
+"""
+
+import sys
+from collections import deque
 
 import numpy as np
 import torch
-from common import DEVICE, SCRATCH, data, show, side_by_side
-from PIL import Image
+from common import DEVICE, GPU, SCRATCH, show, side_by_side
+from photos import crops, mosaics
 from plain import plain_embed, plain_network
 
 import netvlad
@@ -13,75 +17,52 @@ from netvlad.features.pretrained import PRESETS, create_backbone
 from netvlad.fitting import draw_descriptors, extract
 from netvlad.images.batches import batch_size
 from netvlad.images.decode import decode
-from netvlad.images.find import images_in
 from netvlad.images.sizing import Sizing
 from netvlad.interop.embeddings import write_embeddings
 from netvlad.whitening import Whitening
 from netvlad.work import CORES, in_threads
 
-SCALE = 10 if DEVICE.type == "cuda" else 1
+STORED, SEEN = ((640, 480), (640, 480)) if GPU else ((341, 256), (320, 240))
 
 
 def untrained(backbone, photos):
     """A model as training leaves it, but for the training."""
-    features = create_backbone(*PRESETS[backbone])
-    model = netvlad.Model(Sizing(320 * 240, 16), features, netvlad.NetVLAD(64, features.dim, bias=False)).place()
-    model.aggregation.initialise(
-        draw_descriptors(extract(features, model.sizing, photos[:48], DEVICE), 50_000), ratio=10
-    )
+    features = create_backbone(*PRESETS[backbone], *sys.argv[1:])
+    layer = netvlad.NetVLAD(64, features.dim, bias=False)
+    model = netvlad.Model(Sizing(SEEN[0] * SEEN[1], 16), features, layer).place()
+    layer.initialise(draw_descriptors(extract(features, model.sizing, photos[:48], DEVICE), 20_000), ratio=10)
     model.whitening = Whitening.fit(torch.nn.functional.normalize(torch.randn(1100, model.dim, device=DEVICE)))
+    model.stored_fingerprint = model.fingerprint
     return model
 
 
-def mosaics(photos, count):
-    """12-megapixel JPEGs, tiled from real photos at their own size."""
-    for number in range(count):
-        sheet = Image.new("RGB", (4000, 3000))
-        for tile, (row, column) in enumerate(np.ndindex(12, 12)):
-            sheet.paste(Image.open(photos[(number * 37 + tile) % len(photos)]), (column * 341, row * 256))
-        sheet.save(SCRATCH / f"{number}.jpg", quality=90)
-        yield str(SCRATCH / f"{number}.jpg")
-
-
 def measure(label, model, network, paths):
-    pixels = torch.from_numpy(np.stack([decode(path, model.sizing) for path in paths])).to(DEVICE)
+    step = batch_size(model.sizing, DEVICE)
+    batch = torch.from_numpy(np.stack([decode(path, model.sizing) for path in paths[:step]])).to(DEVICE)
     images, sizes = {str(row): path for row, path in enumerate(paths)}, [(0, 0)] * len(paths)
-    model.stored_fingerprint = model.fingerprint
+    plain_embed(network, paths[:step], *SEEN, workers=0)
+    model.embed(paths[: 4 * step])
     *plain, ours, to_file, decoding, backbone = side_by_side(
-        lambda: plain_embed(network, paths, 320, 240, workers=0),
-        lambda: plain_embed(network, paths, 320, 240, workers=CORES),
+        *(lambda n=n: plain_embed(network, paths, *SEEN, workers=n) for n in ([CORES] if GPU else [0, CORES])),
         lambda: model.embed(paths),
         lambda: write_embeddings(SCRATCH / "out.npz", [model], images, sizes),
-        lambda: list(in_threads(lambda path: decode(path, model.sizing), paths)),
-        lambda: [model.features(batch) for batch in pixels.split(batch_size(model.sizing, DEVICE))],
-        rounds=2,
+        lambda: deque(in_threads(lambda path: decode(path, model.sizing), paths), 0),
+        lambda: deque((model.features(batch) for _ in range(len(paths) // step)), 0),
+        rounds=1 if GPU else 2,
     )
     cosine = (model.embed(paths[:24]) * model.place(DEVICE, "float32").embed(paths[:24])).sum(1).min()
     model.place(DEVICE)
-    times = [1000 * seconds / len(paths) for seconds in (*plain, ours, to_file)]
-    return [label, *times, min(plain) / to_file, ours / (decoding + backbone), f">= {np.floor(1e5 * cosine) / 1e5:.5f}"]
+    times = [1000 * seconds / len(paths) for seconds in (min(plain), ours, to_file, decoding, backbone)]
+    return [label, *times, min(plain) / ours, ours / (decoding + backbone), f">= {np.floor(1e5 * cosine) / 1e5:.5f}"]
 
 
 if __name__ == "__main__":
-    photos = [path for path in images_in(data("london/images/train")) if Image.open(path).size == (341, 256)]
+    photos, repeats = crops(256, *STORED), 16 if GPU else 1
     resnet, plain_resnet = untrained("resnet18", photos), plain_network("resnet18")
-    large = list(mosaics(photos, 32)) * SCALE
-    print(f"Mosaics: {np.mean([Path(path).stat().st_size for path in large]) / 1e6:.1f} MB each")
     rows = [
-        measure("ResNet18", resnet, plain_resnet, (photos * SCALE)[: 260 * SCALE]),
-        measure("VGG16", untrained("vgg16", photos), plain_network("vgg16"), photos[: 32 * SCALE]),
-        measure("ResNet18, 12 MP", resnet, plain_resnet, large),
+        measure("ResNet18", resnet, plain_resnet, photos * repeats),
+        measure("VGG16", untrained("vgg16", photos), plain_network("vgg16"), photos * repeats if GPU else photos[:32]),
+        measure("ResNet18, 12 MP", resnet, plain_resnet, mosaics(photos, 32) * repeats),
     ]
-    show(
-        [
-            "ms an image",
-            "plain",
-            "plain, with workers",
-            "Python",
-            "to .npz",
-            "ratio",
-            "over floor",
-            "cosine to float32",
-        ],
-        rows,
-    )
+    headers = ["plain", "Python", "to .npz", "decoding", "backbone", "ratio", "over floor", "cosine to float32"]
+    show(["ms an image", *headers], rows)

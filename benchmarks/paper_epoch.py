@@ -12,7 +12,7 @@ import time
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, SCRATCH, matrix_rate, operations, show, timed
+from common import DEVICE, GPU, SCRATCH, matrix_rate, operations, show, timed
 from photos import crops, street
 from plain import Files, plain_embed, plain_network
 from pytorch_lightning import Callback
@@ -25,7 +25,6 @@ from netvlad.training.module import Job
 from netvlad.work import CORES
 
 PAPER = ["recipe=paper", "backbone=vgg16", "backbone.weights=random", "whitening.enabled=false"]
-GPU = DEVICE.type == "cuda"
 
 
 class Recorder(Callback):

@@ -2,7 +2,7 @@
 
 import torch
 import torchvision
-from common import DEVICE
+from common import DEVICE, GPU, side_by_side
 from patchnetvlad.models.netvlad import NetVLAD
 from PIL import Image
 from torch import nn
@@ -35,17 +35,14 @@ class Files(torch.utils.data.Dataset):
 
 @torch.no_grad()
 def plain_embed(network, paths, width, height, workers=None):
-    workers = (CORES if DEVICE.type == "cuda" else 0) if workers is None else workers
-    gpu = DEVICE.type == "cuda"
+    workers = CORES * GPU if workers is None else workers
     files = Files(paths, width, height)
-    batches = torch.utils.data.DataLoader(files, 32 if gpu else 8, num_workers=workers, pin_memory=gpu)
-    return torch.cat([network(batch.to(DEVICE, non_blocking=gpu)).cpu() for batch in batches])
+    batches = torch.utils.data.DataLoader(files, 32 if GPU else 8, num_workers=workers, pin_memory=GPU)
+    return torch.cat([network(batch.to(DEVICE, non_blocking=GPU)).cpu() for batch in batches])
 
 
 def reference_milliseconds():
     """Plain float32 ResNet18 to layer3 on one 240 x 320 image: the yardstick between machines."""
-    from common import side_by_side
-
     trunk, images = plain_network("resnet18")[:-1], torch.randn(16, 3, 240, 320, device=DEVICE)
     with torch.no_grad():
         return 1000 * side_by_side(lambda: trunk(images), rounds=5)[0] / 16

@@ -2,12 +2,15 @@
 
 import ctypes
 import platform
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 import torch
 
 from netvlad.errors import InputError, check_choice
+from netvlad.work import Item, Result, in_threads
 
+AHEAD = 3  # items made ready for a GPU before it needs them
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -42,7 +45,7 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
 
 @cache
 def reuse_freed_memory() -> None:
-    """By default glibc unmaps each freed activation, and faulting the next one in costs a CPU a fifth of its time."""
+    """By default glibc unmaps each freed image or activation, and faulting the next one in can cost a fifth more."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_threshold, 64 * 2**20)
@@ -54,3 +57,8 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and not tensor.is_cuda:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def beside(device: torch.device, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, on threads while a GPU computes. On a CPU the two would fight for the cores, so they take turns."""
+    return map(function, items) if device.type == "cpu" else in_threads(function, items, AHEAD, AHEAD)

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from netvlad.aggregation import VLAD, Bag, BagOfWords, NetVLAD, ResidualSum
-from netvlad.devices import pick_device, pick_dtype, reuse_freed_memory
+from netvlad.devices import beside, pick_device, pick_dtype, reuse_freed_memory
 from netvlad.errors import InputError
 from netvlad.features.backbone import Backbone
 from netvlad.features.dense_sift import DenseSift
@@ -105,7 +105,8 @@ class Model(nn.Module):
 
     def stream(self, images: Sequence[Source], query: bool = False) -> Iterator[Encoded]:
         """`encode`, a few hundred images at a time."""
-        return map(self.finish, self.map_features(lambda features: self.aggregate(features, query), images))
+        windows = self.map_features(lambda features: self.aggregate(features, query), images)
+        return beside(self.device, self.finish, windows)
 
     def map_features(
         self, function: Callable[[LocalFeatures], Iterable[Result]], images: Sequence[Source]
@@ -192,8 +193,7 @@ def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: Path
 def place_features(features: Extractor, device: torch.device, precision: str = "auto") -> None:
     features.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     dtype = pick_dtype(device, precision)
-    if device.type == "cpu":
-        reuse_freed_memory()
+    reuse_freed_memory()
     if isinstance(features, Backbone):
         features.compute_dtype = dtype
 

@@ -37,7 +37,7 @@ def in_threads(
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
-                if len(pending) > ahead:
+                if len(pending) > ahead or pending[0].done():
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

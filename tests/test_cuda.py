@@ -1,4 +1,4 @@
-"""All that needs a GPU: `pytest tests/test_cuda.py`."""
+"""What only a GPU does. `pytest -m cuda` runs it, with the CUDA cases of other files."""
 
 import json
 import subprocess
@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, command, folders, ok
+from conftest import NEEDS_CUDA, TINY, command, folders, ok
 
 import netvlad
+from netvlad.features.pretrained import PRESETS, create_backbone
+from netvlad.model import place_features
 from netvlad.retrieval.dense import DenseIndex
 from netvlad.training.module import Training
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = NEEDS_CUDA
 ON_GPU = [*TINY, "trainer.accelerator=cuda", "trainer.max_epochs=4", "recipe.patience=null", "output_dir=out"]
 
 
@@ -26,6 +28,31 @@ def assert_learned():
 def test_embeddings_agree_with_the_cpu(model_files, photos, kind):
     gpu, cpu = netvlad.load(model_files[kind], "cuda"), netvlad.load(model_files[kind], "cpu", "float32")
     assert (gpu.embed(photos) * cpu.embed(photos)).sum(1).mean() > 0.95
+
+
+@pytest.mark.parametrize("name", ["resnet18.tv_in1k", "resnext50_32x4d", "vgg11", PRESETS["dinov2"].name])
+def test_fused_kernels_agree_with_the_cpu(name):
+    backbone = create_backbone(name, {"res": "layer2", "vgg": "conv4_1", "vit": "blocks.1"}[name[:3]], weights="random")
+    for parameter in backbone.parameters():  # timm starts biases and the end of each block at zero
+        parameter += 0.02 * torch.randn_like(parameter)
+    pixels = torch.randint(256, (3, 70, 98, 3), dtype=torch.uint8)
+    expected = backbone(pixels).descriptors
+    for precision, tolerance in {"float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}.items():
+        place_features(backbone, torch.device("cuda"), precision)
+        assert (backbone(pixels.cuda()).descriptors.cpu() - expected).norm() < tolerance * expected.norm()
+
+
+def test_many_windows_come_back_in_order(model_files, photos):
+    model = netvlad.load(model_files["netvlad"], "cuda")
+    rows = np.random.default_rng(0).integers(len(photos), size=2500)
+    assert ((model.embed([photos[row] for row in rows]) @ model.embed(photos).T).argmax(1) == rows).all()
+
+
+@pytest.mark.parametrize(("kind", "look"), [("netvlad", "--rerank=5"), ("sift-bow", "--verify")])
+def test_a_map_finds_its_own_photos(model_files, photos, kind, look):
+    ok("index", model_files[kind], *photos, "-o", "map")
+    for line in map(json.loads, ok("search", "map", *photos, look, "--json").out.splitlines()):
+        assert line["matches"][0]["name"] == line["query"] and line["matches"][0]["inliers"] > 12
 
 
 @pytest.mark.parametrize("k", [5, 3000])
@@ -42,6 +69,7 @@ def test_search_agrees_with_the_cpu(k):
     [
         "seed=0",
         "trainer.precision=float16",
+        "recipe=paper",
         "cache.device_share=0",
         "cache.device_share=0 cache.memory_gb=0",
         "cache.enabled=false",

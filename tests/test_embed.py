@@ -84,7 +84,7 @@ def test_an_interrupted_run_resumes(model_files, album, photos, monkeypatch, cha
             raise KeyboardInterrupt
         return decode(source, *rest)
 
-    monkeypatch.setattr(batches, "MAX_WINDOW", 2)
+    monkeypatch.setattr(batches, "MAX_GPU_BATCH", 1)
     monkeypatch.setattr(batches, "decode", interrupted)
     arguments = ["embed", model_files["netvlad"], album, "-o", "out.npz", "--device", "cpu"]
     refused(*arguments)

@@ -57,6 +57,17 @@ def test_sixteen_bits_are_scaled(photos, name):
     assert difference(name, grey) == 0
 
 
+@pytest.mark.parametrize("grey", [False, True])
+@pytest.mark.parametrize("width", [64, 101, 250, 515, 1030])
+def test_a_jpeg_gives_the_same_pixels_with_and_without_exif(photos, width, grey):
+    image, exif = Image.open(photos[0]).resize((width, width * 3 // 4)), Image.Exif()
+    exif[274] = 1
+    image.save("bare.jpg")
+    image.save("tagged.jpg", exif=exif)
+    bare, tagged = (decode(name, SIZING, grey) for name in ("bare.jpg", "tagged.jpg"))
+    assert bare.shape == tagged.shape and np.abs(bare.astype(int) - tagged).max() <= 2
+
+
 def test_sizes_keep_the_shape_and_the_budget():
     sizing = Sizing(320 * 240, 16)
     assert [sizing(size) for size in [(4000, 3000), (3000, 4000), (4, 3)]] == [(320, 240), (240, 320), (320, 240)]

@@ -82,7 +82,7 @@ def test_bad_model_files_get_a_message(model_files):
             netvlad.load(name)
 
 
-@pytest.mark.parametrize(("kind", "unused"), [("netvlad", "faiss cv2 scipy"), ("sift-bow", "")])
+@pytest.mark.parametrize(("kind", "unused"), [("netvlad", "faiss scipy"), ("sift-bow", "")])
 def test_embedding_imports_nothing_heavy(model_files, photos, kind, unused):
     script = "import sys, netvlad; netvlad.load(sys.argv[1]).embed(sys.argv[2]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, model_files[kind], photos[0]], text=True).split()

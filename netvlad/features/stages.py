@@ -3,8 +3,8 @@
 A model file lists its stages as plain JSON, so it loads without timm and outlives timm's releases.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,29 @@ class Conv(Affine):
     def forward(self, x: Tensor) -> Tensor:
         return F.conv2d(x, self.weight, self.bias, self.stride, self.padding, groups=self.groups)
 
+    def activated(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """ReLU of the convolution plus `residual`: one kernel on a GPU, where no gradient is needed."""
+        if not _fusable(x):
+            return (self(x) if residual is None else self(x).add_(residual)).relu_()
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+        geometry = [self.stride] * 2, [self.padding] * 2, [1, 1], self.groups
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+
+
+def _fusable(x: Tensor) -> bool:
+    return x.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled
+
+
+def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
+    if not (_fusable(x) and kernel == stride and padding == 0):
+        return F.max_pool2d(x, kernel, stride, padding)
+    # CUDA's pooling also writes where each maximum was, which takes VGG a quarter of its time.
+    rows, columns = x.shape[2] // kernel, x.shape[3] // kernel
+    cells = x.permute(0, 2, 3, 1)[:, : rows * kernel, : columns * kernel]
+    return cells.unflatten(2, (columns, kernel)).unflatten(1, (rows, kernel)).amax((2, 4)).permute(0, 3, 1, 2)
+
 
 class Linear(Affine):
     def forward(self, x: Tensor) -> Tensor:
@@ -49,11 +72,11 @@ class ConvStage(nn.Module):
         self.stride = self.conv.stride * (pool[1] if pool else 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x)
+        fused = self.relu and _fusable(x)
+        x = self.conv.activated(x) if fused else self.conv(x)
         if self.pool:
-            kernel, stride, padding = self.pool
-            x = F.max_pool2d(x, kernel, stride, padding)
-        return x.relu_() if self.relu else x
+            x = _max_pool(x, *self.pool)
+        return x.relu_() if self.relu and not fused else x
 
 
 class ResidualStage(nn.Module):
@@ -68,12 +91,11 @@ class ResidualStage(nn.Module):
         self.stride = shortcut["stride"] if shortcut else 1
 
     def forward(self, x: Tensor) -> Tensor:
-        *inner, last = self.convs
+        *inner, last = cast(Iterable[Conv], self.convs)
         y = x
         for conv in inner:
-            y = conv(y).relu_()
-        y = last(y).add_(self.shortcut(x))
-        return y.relu_() if self.relu else y
+            y = conv.activated(y)
+        return last.activated(y, self.shortcut(x)) if self.relu else last(y).add_(self.shortcut(x))
 
 
 class PatchStage(nn.Module):

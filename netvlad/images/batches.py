@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from netvlad.devices import send
+from netvlad.devices import beside, send
 from netvlad.images.decode import Source, UnreadableImage, decode
 from netvlad.images.sizing import Sizing
 from netvlad.images.survey import decoded_size, read_all
@@ -19,12 +19,14 @@ Result = TypeVar("Result")
 
 CPU_BATCH_PIXELS = 350_000  # activations stay in the processor's cache
 GPU_BATCH_PIXELS = 10_000_000
-WINDOW_PIXELS = 20_000_000  # decoded images held at once
-MAX_WINDOW = 512
+MAX_GPU_BATCH = 256
+GPU = torch.device("cuda")
 
 
 def batch_size(sizing: Sizing, device: torch.device) -> int:
-    return max((CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS) // sizing.pixels, 1)
+    if device.type == "cpu":
+        return max(CPU_BATCH_PIXELS // sizing.pixels, 1)
+    return min(max(GPU_BATCH_PIXELS // sizing.pixels, 1), MAX_GPU_BATCH)
 
 
 def group_by_shape(shapes: Iterable[Hashable], most: int) -> list[list[int]]:
@@ -39,7 +41,7 @@ def load_windows(
     load: Callable[[Source], Loaded], images: Sequence[Source], sizing: Sizing, overlap: bool, label: str
 ) -> Iterator[list[Loaded]]:
     """`load` of each image, on threads, a few hundred at a time. With `overlap`, loading runs ahead."""
-    window = min(max(WINDOW_PIXELS // sizing.pixels, 1), MAX_WINDOW)
+    window = 2 * batch_size(sizing, GPU)
     span = max(len(images), 1) if overlap else window
     spans = (images[start : start + span] for start in range(0, len(images), span))
     loaded = chain.from_iterable(in_threads(load, part, ahead=window) for part in spans)
@@ -66,12 +68,19 @@ def map_batches(
 
     Yields the results of one window of images after another, in input order.
     """
-    # A GPU is fed while it computes. On a CPU the two would fight for the cores, so they take turns.
-    overlap = device.type != "cpu"
-    for arrays in load_windows(lambda image: decode(image, sizing, grey), images, sizing, overlap, label):
-        results: dict[int, Result] = {}
+
+    def stack(arrays: list[np.ndarray]) -> list[tuple[list[int], torch.Tensor]]:
+        batches = []
         for rows in group_by_shape((array.shape for array in arrays), batch_size(sizing, device)):
-            pixels = send(torch.from_numpy(np.stack([arrays[row] for row in rows])), device)
+            pixels = torch.empty(len(rows), *arrays[rows[0]].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            np.stack([arrays[row] for row in rows], out=pixels.numpy())
+            batches.append((rows, pixels))
+        return batches
+
+    windows = load_windows(lambda image: decode(image, sizing, grey), images, sizing, device.type != "cpu", label)
+    for batches in beside(device, stack, windows):
+        results: dict[int, Result] = {}
+        for rows, pixels in batches:
             with torch.no_grad():
-                results.update(zip(rows, function(pixels), strict=True))
-        yield [results[row] for row in range(len(arrays))]
+                results.update(zip(rows, function(send(pixels, device)), strict=True))
+        yield [results[row] for row in range(len(results))]

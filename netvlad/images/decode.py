@@ -1,11 +1,13 @@
 """From a file as it really comes to upright 8-bit pixels."""
 
 import io
+import math
 import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -70,10 +72,35 @@ def decode(source: Source, sizing: Sizing, grey: bool = False) -> np.ndarray:
         if image is not source:
             stored = size if original == image.size else size[::-1]
             image.draft(mode, (int(stored[0] * DRAFT_MARGIN), int(stored[1] * DRAFT_MARGIN)))
+            bare = image.format == "JPEG" and image.mode == mode and not image.getexif()
+            if bare and (pixels := _decode_bare_jpeg(image, original, size)) is not None:
+                return pixels
         if ExifTags.Base.Orientation in image.getexif():
             image = ImageOps.exif_transpose(image)
         resized = _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
     return np.atleast_3d(np.asarray(resized))
+
+
+def _decode_bare_jpeg(image: Any, original: Size, size: Size) -> np.ndarray | None:
+    """Pillow's pixels, to within rounding, or None for a damaged file.
+
+    Pillow holds the GIL for so much of a small image that sixteen threads cannot feed a GPU. These calls free it.
+    """
+    import cv2
+    import torch
+
+    reductions = 0, cv2.IMREAD_REDUCED_GRAYSCALE_2, cv2.IMREAD_REDUCED_GRAYSCALE_4, cv2.IMREAD_REDUCED_GRAYSCALE_8
+    colour = cv2.IMREAD_COLOR_RGB if image.mode == "RGB" else cv2.IMREAD_GRAYSCALE
+    halvings = round(math.log2(original[0] / image.width))
+    image.fp.seek(0)
+    pixels = cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), reductions[halvings] | colour)
+    if pixels is None:
+        return None
+    if image.size == size:
+        return np.atleast_3d(pixels)
+    planes = torch.from_numpy(np.atleast_3d(pixels)[None]).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(planes, size[::-1], mode="bilinear", antialias=True)
+    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 
 
 def _eight_bit(image: Image.Image, mode: str) -> Image.Image:

@@ -112,8 +112,8 @@ class TrunkCache:
         return self._trunk(batch) if self.buffer is None and self.file is None else batch
 
     @property
-    def feeds_a_gpu(self) -> bool:
-        return self.device.type == "cuda" and not (self.buffer is not None and self.buffer.is_cuda)
+    def on_gpu(self) -> bool:
+        return self.buffer is not None and self.buffer.is_cuda
 
     def close(self) -> None:
         self.buffer = None

@@ -1,23 +1,18 @@
 """From the trunk cache to descriptors and to training batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from netvlad.devices import send
+from netvlad.devices import beside, send
 from netvlad.images.batches import batch_size, group_by_shape
 from netvlad.training import ranks
 from netvlad.training.cache import TrunkCache
 from netvlad.training.mining import Plan
-from netvlad.work import in_threads, progress
-
-Item = TypeVar("Item")
-Loaded = TypeVar("Loaded")
-
-PREFETCHED = 4
+from netvlad.work import Item, Result, progress
 
 
 class Batch(NamedTuple):
@@ -31,8 +26,8 @@ class Feeder:
     def __init__(self, cache: TrunkCache) -> None:
         self.cache, self.device = cache, cache.device
 
-    def _ahead(self, load: Callable[[Item], Loaded], items: Iterable[Item]) -> Iterator[Loaded]:
-        return in_threads(load, items, PREFETCHED, PREFETCHED) if self.cache.feeds_a_gpu else map(load, items)
+    def _ahead(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        return map(load, items) if self.cache.on_gpu else beside(self.device, load, items)
 
     def _read(self, images: np.ndarray) -> Tensor:
         return send(self.cache.read(images.tolist()), self.device)
