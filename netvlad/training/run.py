@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import Logger
+from scipy.sparse import csr_array
+from torch import Tensor
 
 from netvlad.devices import PRECISIONS, pick_device, pick_dtype
 from netvlad.errors import InputError, check_choice
 from netvlad.evaluation.compare import judge
 from netvlad.evaluation.recall import Outcome
 from netvlad.evaluation.unknown import calibrate
+from netvlad.places.places import Split
 from netvlad.training import ranks
 from netvlad.training.checkpoint import Checkpoint
 from netvlad.training.module import CHECKPOINT_FILE, MODEL_FILE, Job, Training
@@ -56,11 +60,12 @@ def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precisi
         trainer.fit(training)
         model.place(device, precision)
         training.load_state_dict(training.state.best_weights, strict=False)
-        descriptors = training.feeder.map(training.describe, training.val_images, "Validating")
+        descriptors = training.describe(training.val_images, "Validating")
         settings = job.settings.whitening
         if settings.enabled:
             count = len(job.train.database if settings.database_only else job.train.paths)
-            sample = training.feeder.map(training.describe, np.array(spread(count, MAX_SAMPLES)), "Whitening")
+            sampled = np.array(spread(count, MAX_SAMPLES))
+            sample = training.describe(sampled, "Whitening")
         ranks.wait_for_all()
     finally:
         if hasattr(training, "feeder"):
@@ -68,7 +73,7 @@ def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precisi
     if ranks.rank() != 0:
         return None
     if settings.enabled:
-        model.whitening = Whitening.fit(sample, settings.dim, settings.shrinkage)
+        model.whitening = Whitening.fit(sample, settings.dim, settings.shrinkage, _same_place(job.train, sampled))
     encoded = model.finish(list(descriptors))
     calibrate(model, job.val, encoded, unknown_precision)
     model.save(job.folder / MODEL_FILE)
@@ -81,9 +86,24 @@ def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precisi
         outcome.recall(1),
         outcome.recall(5),
     )
+    if training.out_of_patience and training.state.epochs < job.epochs:
+        log.info("Stopped early, after recipe.patience=%d epochs with no gain.", job.settings.recipe.patience)
+    if training.state.epochs and not training.state.best_epoch:
+        log.warning(
+            "Note: no epoch did better on the %d validation queries, so the saved weights are those it started with.",
+            len(job.val.queries),
+        )
     if training.diverged:
         raise InputError(
             f"The loss stopped being finite in epoch {training.state.epochs + 1}. The best model so far is kept "
             f"in {job.folder / MODEL_FILE}. Lower recipe.learning_rate, or set trainer.precision=float32."
         )
     return outcome
+
+
+def _same_place(split: Split, images: np.ndarray) -> Tensor:
+    """(n, n): which of these images are a query and a right answer to it."""
+    queries, database, _ = split.pairs(split.radius)
+    count = len(split.database) + len(split.queries)
+    right = csr_array((np.ones(len(queries), bool), (len(split.database) + queries, database)), shape=(count, count))
+    return torch.from_numpy((right + right.T)[images][:, images].toarray())
