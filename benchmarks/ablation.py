@@ -38,8 +38,8 @@ class Pooling(NetVLAD):
     def output_dim(self):
         return self.centroids.shape[1]
 
-    def pool(self, descriptors):
-        return F.normalize(torch.linalg.vector_norm(descriptors.float().clamp_min(1e-6), self.power, 1))
+    def aggregate(self, features):
+        return F.normalize(torch.linalg.vector_norm(features.descriptors.float().clamp_min(1e-6), self.power, 1))
 
 
 def fill_once(cache, *arguments, fill=TrunkCache.fill, filled={}):  # noqa: B006

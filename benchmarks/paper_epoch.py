@@ -20,6 +20,7 @@ from pytorch_lightning import Callback
 from netvlad.cli import train
 from netvlad.cli.config import configure
 from netvlad.cli.options import checked
+from netvlad.features.local import LocalFeatures
 from netvlad.training import run
 from netvlad.training.module import Job
 from netvlad.work import CORES
@@ -59,9 +60,12 @@ def our_epoch(splits, overrides):
     record = Recorder(training.miner)
     run.run(training, *run.create_trainer(config["trainer"] | {"callbacks": [record]}, False), 0.8)
     hidden = model.features.trunk(torch.zeros(1, *model.sizing((640, 480))[::-1], 3, device=DEVICE))
-    step = operations(lambda: training.describe(hidden).sum().backward())
+
+    def describe():
+        return model.aggregation.aggregate(LocalFeatures(model.features.top(hidden), None))
+
     trained = sum(len(plan.images) for plan in record.plans)
-    return record, record.mined * operations(lambda: training.describe(hidden)) + trained * step
+    return record, record.mined * operations(describe) + trained * operations(lambda: describe().sum().backward())
 
 
 def plain_epoch(network, paths, plans):

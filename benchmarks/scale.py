@@ -8,6 +8,7 @@ from common import DEVICE, SCRATCH, data, show, timed
 
 import netvlad
 from netvlad.aggregation import Bag
+from netvlad.features.local import LocalFeatures
 from netvlad.fitting import extract
 from netvlad.images.find import images_in
 from netvlad.places.table import read_table
@@ -43,7 +44,7 @@ def crop_descriptors(model, paths, each):
         side = 0.4 + 0.5 * torch.rand(each, 1, 2, device=DEVICE)
         corner = (1 - side) * torch.rand(each, 1, 2, device=DEVICE)
         inside = ((positions >= corner) & (positions <= corner + side)).all(2, keepdim=True)
-        yield model.aggregation.pool(x * inside)
+        yield model.aggregation.aggregate(LocalFeatures(x * inside, positions[None]))
 
 
 def dense(size=1_000_000, each=64, dim=1024):

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netvlad.features.local import LocalFeatures
+from netvlad.features.local import LocalFeatures, cell_centres
 from netvlad.vocabulary import Vocabulary, closeness, kmeans
 
 SIGNATURE_BITS = 64
+SIDE_SHARPNESS = 8  # a quarter of the width from the middle, 88% goes to the nearer side; stored models rely on it
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -29,41 +30,52 @@ def _inverse_norms(x: Tensor) -> Tensor:
     return (norms > 0) / norms.clamp_min(1e-10)
 
 
+def _by_side(assignments: Tensor, sides: Tensor | None) -> Tensor:
+    """(B, N, K) to (B, N, 2 * K), by each descriptor's shares (B, N, 2) in the left and the right side."""
+    return assignments if sides is None else (sides[..., None] * assignments[:, :, None]).flatten(2)
+
+
 def _word_sums(assignments: Tensor, x: Tensor, inverse_norms: Tensor) -> tuple[Tensor, Tensor]:
     """For each word, the sum of its unit descriptors (B, K, D) and their number (B, K, 1)."""
     return (assignments * inverse_norms).mT @ x, assignments.mT @ inverse_norms.sign()
 
 
 class ResidualSum(nn.Module):
-    """V[k] = sum_i a_k(x_i) (x_i - c_k) over unit descriptors x, normalised by word and then as a whole."""
+    """V[k] = sum_i a_k(x_i) (x_i - c_k) over unit descriptors x, normalised by word and then as a whole.
+
+    With `sides`, each word has one sum for the left of the image and one for the right, which blend in the middle.
+    """
 
     centroids: Tensor  # (K, D)
+    sides = False
     config: dict[str, Any]
 
     @property
     def output_dim(self) -> int:
-        return self.centroids.numel()
+        return self.centroids.numel() * (1 + self.sides)
 
     def assign(self, descriptors: Tensor, inverse_norms: Tensor) -> Tensor:
         """Assignments (B, N, K) of the unit descriptors `descriptors * inverse_norms`."""
         raise NotImplementedError
 
-    def sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def sums(self, x: Tensor, sides: Tensor | None) -> tuple[Tensor, Tensor]:
         inverse_norms = _inverse_norms(x)
-        return _word_sums(self.assign(x, inverse_norms), x, inverse_norms)
+        return _word_sums(_by_side(self.assign(x, inverse_norms), sides), x, inverse_norms)
 
     def forward(self, feature_map: Tensor) -> Tensor:
-        """(B, D, H, W) to unit vectors (B, K * D)."""
-        return self.pool(feature_map.flatten(2).mT)
+        """(B, D, H, W) to unit vectors (B, K * D), or (B, 2 * K * D) with `sides`."""
+        positions = cell_centres(feature_map.shape[2], feature_map.shape[3], feature_map.device)
+        return self.aggregate(LocalFeatures(feature_map.flatten(2).mT, positions))
 
     def aggregate(self, features: LocalFeatures) -> Tensor:
-        return self.pool(features.descriptors)
-
-    def pool(self, descriptors: Tensor) -> Tensor:
-        """(B, N, D) to unit vectors (B, K * D). Zero descriptors, such as padding, count for nothing."""
-        with torch.autocast(descriptors.device.type, enabled=False):
-            sums, counts = self.sums(descriptors.to(self.centroids.dtype))
-            return F.normalize(F.normalize(sums - counts * self.centroids, dim=2).flatten(1), dim=1)
+        """Unit vectors (B, output_dim). Zero descriptors, such as padding, count for nothing."""
+        x, centroids, sides = features.descriptors.to(self.centroids.dtype), self.centroids, None
+        with torch.autocast(x.device.type, enabled=False):
+            if self.sides:
+                right = (SIDE_SHARPNESS * (features.positions[..., :1].to(x.dtype) - 0.5)).sigmoid()
+                centroids, sides = centroids.repeat(2, 1), torch.cat([1 - right, right], 2)
+            sums, counts = self.sums(x, sides)
+            return F.normalize(F.normalize(sums - counts * centroids, dim=2).flatten(1), dim=1)
 
 
 class VLAD(ResidualSum):
@@ -88,9 +100,11 @@ class VLAD(ResidualSum):
 class NetVLAD(ResidualSum):
     """VLAD with the trainable assignment softmax(W x + b) (Arandjelović et al., 2016)."""
 
-    def __init__(self, num_clusters: int = 64, dim: int = 512, bias: bool = True) -> None:
+    def __init__(self, num_clusters: int = 64, dim: int = 512, bias: bool = True, sides: bool = False) -> None:
         super().__init__()
         self.config = {"num_clusters": num_clusters, "dim": dim, "bias": bias}
+        self.config |= {"sides": True} if sides else {}  # the config is part of a model's fingerprint
+        self.sides = sides
         self.centroids = nn.Parameter(unit(torch.randn(num_clusters, dim)))
         self.weight = nn.Parameter(self.centroids.detach().clone())
         self.bias = nn.Parameter(torch.zeros(num_clusters)) if bias else None
@@ -121,8 +135,8 @@ class NetVLAD(ResidualSum):
     def assign(self, descriptors: Tensor, inverse_norms: Tensor) -> Tensor:
         return _soft_assign(descriptors, inverse_norms, self.weight, self.bias)[0]
 
-    def sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return _SoftSums.apply(x, self.weight, self.bias) if x.requires_grad else super().sums(x)
+    def sums(self, x: Tensor, sides: Tensor | None) -> tuple[Tensor, Tensor]:
+        return _SoftSums.apply(x, self.weight, self.bias, sides) if x.requires_grad else super().sums(x, sides)
 
 
 def _soft_assign(x: Tensor, inverse_norms: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -135,27 +149,30 @@ class _SoftSums(torch.autograd.Function):
     """`NetVLAD.sums` with the gradient for x written in one pass. Autograd makes three of that size, and adds them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sides: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         inverse_norms = _inverse_norms(x)
         assignments, scores = _soft_assign(x, inverse_norms, weight, bias)
-        ctx.save_for_backward(x, weight, inverse_norms, assignments, scores)
-        return _word_sums(assignments, x, inverse_norms)
+        sided = _by_side(assignments, sides)
+        ctx.save_for_backward(x, weight, inverse_norms, assignments, sided, scores)
+        return _word_sums(sided, x, inverse_norms)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_sums: Tensor, d_counts: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, weight, inverse_norms, assignments, scores = ctx.saved_tensors
+    def backward(ctx: Any, d_sums: Tensor, d_counts: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
+        x, weight, inverse_norms, assignments, sided, scores = ctx.saved_tensors
         with torch.autocast(x.device.type, enabled=False):
             pulls = x @ d_sums.mT * inverse_norms
-            d_assignments = pulls + inverse_norms.sign() * d_counts.mT
-            d_scores = assignments * (d_assignments - (assignments * d_assignments).sum(2, keepdim=True))
-            shares = torch.cat([assignments, d_scores], 2) * inverse_norms
-            d_x = torch.bmm(shares, torch.cat([d_sums, weight.expand_as(d_sums)], 1), out=torch.empty_like(x))
+            gains = (sided * (pulls + inverse_norms.sign() * d_counts.mT)).unflatten(2, (-1, len(weight))).sum(2)
+            d_scores = gains - assignments * gains.sum(2, keepdim=True)
+            shares = torch.cat([sided, d_scores], 2) * inverse_norms
+            d_x = torch.bmm(shares, torch.cat([d_sums, weight.expand(len(x), -1, -1)], 1), out=torch.empty_like(x))
             # Normalising removes the part of the gradient that lies along x.
-            along = (assignments * pulls + d_scores * scores).sum(2, keepdim=True)
+            along = (sided * pulls).sum(2, keepdim=True) + (d_scores * scores).sum(2, keepdim=True)
             d_x.addcmul_(x, along * inverse_norms.square(), value=-1)
-            d_weight = (shares[..., len(weight) :].mT @ x).sum(0)
-        return d_x, d_weight, d_scores.sum((0, 1)) if ctx.needs_input_grad[2] else None
+            d_weight = (shares[..., -len(weight) :].mT @ x).sum(0)
+        return d_x, d_weight, d_scores.sum((0, 1)) if ctx.needs_input_grad[2] else None, None
 
 
 class Bag(NamedTuple):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
 from netvlad.features.sift import Sift
 from netvlad.files import PathLike, open_arrays, write_arrays
 from netvlad.images.decode import Source
+from netvlad.images.find import find_images
 from netvlad.images.sizing import Sizing
 from netvlad.images.survey import DIGEST
 from netvlad.whitening import Whitening
@@ -33,7 +35,7 @@ Result = TypeVar("Result")
 Images = Source | Iterable[Source]
 Encoded = np.ndarray | list[Bag]  # unit vectors (n, d), or one bag of words an image
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # may have sides and a value stage
 EXTRACTORS: dict[str, Any] = {"backbone": Backbone, "sift": Sift, "dense-sift": DenseSift}
 AGGREGATORS: dict[str, Any] = {"netvlad": NetVLAD, "vlad": VLAD, "bow": BagOfWords}
 
@@ -199,6 +201,9 @@ def place_features(features: Extractor, device: torch.device, precision: str = "
 
 
 def as_list(images: Images) -> list[Source]:
+    """A folder stands for its images, in the order that the commands take them."""
+    if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+        return list(find_images([images]).values())
     return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
 
 

@@ -1,4 +1,5 @@
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from netvlad import VLAD, BagOfWords, InputError, NetVLAD
+from netvlad.features.local import LocalFeatures
 from netvlad.vocabulary import Vocabulary
 from netvlad.whitening import Whitening
 
@@ -15,28 +17,33 @@ def clustered(count, dim, centres=8, spread=0.3):
     return F.normalize(torch.randn(centres, dim)[torch.arange(count) % centres] + spread * torch.randn(count, dim))
 
 
-def equation(feature_map, weight, bias, centroids):
-    vectors = []
+def pool(layer, x):
+    return layer.aggregate(LocalFeatures(x, torch.zeros(*x.shape[:2], 2)))
+
+
+def equation(feature_map, weight, bias, centroids, sides):
+    vectors, width = [], feature_map.shape[3]
     for image in feature_map:
         rows = []
-        for k, centroid in enumerate(centroids):
+        for side, (k, centroid) in product([-1, 1] if sides else [0], enumerate(centroids)):
             total = 0
-            for x in image.flatten(1).T:
-                x = x / x.norm()
-                total = total + (weight @ x + bias).softmax(0)[k] * (x - centroid)
+            for cell, x in enumerate(image.flatten(1).T):
+                x, share = x / x.norm(), 1 / (1 + math.exp(-8 * side * ((cell % width + 0.5) / width - 0.5)))
+                total = total + share * (weight @ x + bias).softmax(0)[k] * (x - centroid)
             rows.append(total / total.norm())
         vectors.append(torch.cat(rows) / torch.cat(rows).norm())
     return torch.stack(vectors)
 
 
+@pytest.mark.parametrize("sides", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
-def test_values_and_gradients_match_a_loop_over_the_equation(dtype, tolerance):
-    layer = NetVLAD(4, 6).to(dtype)
+def test_values_and_gradients_match_a_loop_over_the_equation(dtype, tolerance, sides):
+    layer = NetVLAD(4, 6, sides=sides).to(dtype)
     layer.initialise(clustered(200, 6), "distance", ratio=5)
-    x, probe = torch.randn(2, 6, 3, 4, dtype=dtype, requires_grad=True), torch.randn(2, 24).double()
+    x, probe = torch.randn(2, 6, 3, 4, dtype=dtype, requires_grad=True), torch.randn(2, layer.output_dim).double()
     ours = [x, layer.weight, layer.bias, layer.centroids]
     plain = [tensor.detach().double().requires_grad_() for tensor in ours]
-    got, wanted = layer(x).double(), equation(*plain)
+    got, wanted = layer(x).double(), equation(*plain, sides)
     assert (got - wanted).abs().max() < tolerance
     gradients = zip(
         torch.autograd.grad((got * probe).sum(), ours), torch.autograd.grad((wanted * probe).sum(), plain), strict=True
@@ -63,7 +70,7 @@ def test_hard_vlad_sums_residuals_to_the_nearest_word():
     layer = VLAD.fit(x, 3)
     nearest = torch.cdist(x, layer.centroids).argmin(1)
     rows = torch.stack([(x[:40][nearest[:40] == k] - layer.centroids[k]).sum(0) for k in range(3)])
-    torch.testing.assert_close(layer.pool(x[None, :40]), F.normalize(F.normalize(rows).view(1, -1)))
+    torch.testing.assert_close(pool(layer, x[None, :40]), F.normalize(F.normalize(rows).view(1, -1)))
 
 
 @pytest.mark.parametrize("form", ["cosine", "distance"])
@@ -97,8 +104,8 @@ def test_no_tensor_is_larger_than_the_input():
 def test_autocast_and_padding_change_nothing():
     layer, x = NetVLAD(4, 8), torch.randn(1, 10, 8)
     with torch.autocast("cpu", torch.bfloat16):
-        padded = layer.pool(F.pad(x, (0, 0, 0, 5)))
-    torch.testing.assert_close(padded, layer.pool(x))
+        padded = pool(layer, F.pad(x, (0, 0, 0, 5)))
+    torch.testing.assert_close(padded, pool(layer, x))
 
 
 def test_a_bag_counts_nearest_words_and_signs_their_residuals():
@@ -133,6 +140,21 @@ def test_full_whitening_matches_plain_pca(count):
     plain = F.normalize(torch.tensor(centred @ directions[:10].T / singular[:10])).float()
     ours = Whitening.fit(x, dim=10, shrinkage=0)(x)
     torch.testing.assert_close(ours @ ours.T, plain @ plain.T, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_whitening_damps_how_views_differ_and_spares_the_places_it_was_fitted_on(labelled):
+    places, weather = torch.randn(80, 2000), torch.randn(5, 2000)
+
+    def visit():
+        return F.normalize(places + 0.3 * torch.randn(80, 5) @ weather + 0.7 * torch.randn(80, 2000))
+
+    database, earlier, queries = visit(), visit(), visit()
+    same_place = torch.eye(80, dtype=torch.bool).roll(40, 1) if labelled else None
+    whitening = Whitening.fit(torch.cat([database[:40], earlier[:40]]), shrinkage=0.3, same_place=same_place)
+    before, after = (queries @ database.T, whitening(queries) @ whitening(database).T)
+    assert after.diagonal()[:40].mean() > 0.8 * after.diagonal()[40:].mean()
+    assert after.triu(1).std() < 0.5 * before.triu(1).std()
 
 
 def test_whitening_of_a_small_set_keeps_what_the_set_does_not_span():

@@ -41,6 +41,18 @@ def test_a_backbone_computes_what_timm_does(preset):
     assert features.positions[0, 1].tolist() == pytest.approx([1.5 / 4, 0.5 / 3])
 
 
+@torch.no_grad()
+def test_the_value_layer_is_what_the_last_block_attends_to():
+    name, seen = PRESETS["dinov2"].name, []
+    network = disturbed(name, dynamic_img_size=True)
+    network.blocks[-1].attn.qkv.register_forward_hook(lambda module, given, output: seen.append(output))
+    save_file(network.state_dict(), "weights.safetensors")
+    backbone = create_backbone(name, "value", weights="weights.safetensors")
+    pixels = torch.randint(256, (2, 42, 56, 3), dtype=torch.uint8)
+    network(((pixels - backbone.mean) / backbone.std).permute(0, 3, 1, 2))
+    torch.testing.assert_close(backbone(pixels).descriptors, seen[0][:, 1:, -384:], rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("layer", "trained"), [("all", 7), ("layer2", 4), ("layer3.1", 1), ("layer3.-2", 2), ("none", 0)]
 )

@@ -48,7 +48,9 @@ def test_the_papers_positives_lie_beyond_1_m_and_within_10():
 
 def test_positives_face_the_same_way_and_come_from_another_visit_if_any_does():
     facing = line([5, 20, 5, 20], [0], headings=[180, 350, np.nan, np.nan, 10])
-    assert potential_positives(facing, recipe()).indices.tolist() == [1, 2]
+    assert potential_positives(facing, recipe()).indices.tolist() == [2]
+    none_close = line([5, 20, 20], [0], headings=[180, 350, np.nan, 10])
+    assert potential_positives(none_close, recipe()).indices.tolist() == [1]
     visited = line([1, 2, 100], [0, 100], visits=[7, 8, 7, 7, 7])
     assert potential_positives(visited, recipe()).indices.tolist() == [1, 2]
 

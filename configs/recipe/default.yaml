@@ -7,13 +7,15 @@ recipe:
   monitor_both_ways: true # also with the database as queries, which steadies the score on a small split
 
   final_relu: true # where the backbone's config does not say
+  transformer_output: value # likewise
   clusters: 64
+  sides: true # sum the left and the right of the image apart, which doubles the descriptor
   init: cosine # or distance, the paper's equation
   init_ratio: 10 # how far a descriptor's best cluster outweighs its second at the start
 
   positive_radius: null # null: 0.4 of the data's radius, so 10 m of 25
   min_positive_distance: null
-  max_heading_gap: 40 # with headings known, positives face within this many degrees and may be a radius away
+  max_heading_gap: 40 # with headings known, positives face within this many degrees; with none close, a radius away will do
   negative_radius: null # null: the data's radius
 
   batch_queries: 16
@@ -24,7 +26,7 @@ recipe:
 
   loss: softmax # the triplet loss made smooth; or triplet, the paper's hinge
   margin: 0.1 # of the hinge, on squared distances; it also says which triplets count as active
-  temperature: 0.08 # of the softmax
+  temperature: 0.04 # of the softmax
 
   optimizer: adam # or sgd
   learning_rate: ${backbone.learning_rate}

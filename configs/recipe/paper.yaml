@@ -9,6 +9,7 @@ recipe:
   monitor: [5]
   monitor_both_ways: false
   final_relu: false
+  sides: false
   init_ratio: 100
   positive_radius: 10
   min_positive_distance: 1

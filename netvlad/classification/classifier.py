@@ -14,7 +14,7 @@ from netvlad.files import PathLike, open_arrays, write_arrays
 from netvlad.images.decode import Source
 from netvlad.model import Images, Model, as_list, unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # as its model's
 SVM_ARRAYS = ("weights", "biases", "support")
 LABELLED_AT_ONCE = 1024
 

@@ -150,7 +150,7 @@ def create_model(options: TrainOptions, sizes: list[Size]) -> Model:
         return model
     backbone = options.backbone.create()
     backbone.train_from(layer)
-    netvlad = NetVLAD(options.recipe.clusters, backbone.dim, bias=options.recipe.init == "distance")
+    netvlad = NetVLAD(options.recipe.clusters, backbone.dim, options.recipe.init == "distance", options.recipe.sides)
     return Model(sizing_for(backbone, sizes, pixels), backbone, netvlad)
 
 

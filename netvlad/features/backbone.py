@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from netvlad.errors import check_choice
-from netvlad.features.local import Extractor, LocalFeatures, grid_positions
+from netvlad.features.local import Extractor, LocalFeatures, cell_centres
 from netvlad.features.stages import STAGES
 
 
@@ -92,8 +92,7 @@ class Backbone(Extractor):
 
     def locate(self, descriptors: Tensor, pixels: Tensor) -> LocalFeatures:
         rows, columns = (side // self.stride for side in pixels.shape[1:3])
-        xs, ys = ((torch.arange(count, device=pixels.device) + 0.5) / count for count in (columns, rows))
-        return LocalFeatures(descriptors, grid_positions(xs, ys, pixels.shape[0]))
+        return LocalFeatures(descriptors, cell_centres(rows, columns, pixels.device, pixels.shape[0]))
 
     def _normalise(self, pixels: Tensor) -> Tensor:
         # Whole rows of mean and std vectorise; broadcasting three values at a time is five times slower.

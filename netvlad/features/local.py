@@ -72,3 +72,9 @@ class Extractor(nn.Module):
 def grid_positions(xs: Tensor, ys: Tensor, batch: int) -> Tensor:
     """(B, N, 2), row by row."""
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1).flatten(0, 1).expand(batch, -1, -1)
+
+
+def cell_centres(rows: int, columns: int, device: torch.device, batch: int = 1) -> Tensor:
+    """The positions (B, N, 2) of a feature map's cells."""
+    xs, ys = ((torch.arange(count, device=device) + 0.5) / count for count in (columns, rows))
+    return grid_positions(xs, ys, batch)

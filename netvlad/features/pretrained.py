@@ -79,9 +79,13 @@ def _dinov2(network: Any) -> Iterator[Stage]:
         "class_token": network.cls_token + network.pos_embed[:, :1],
         "position": network.pos_embed[:, 1:].mT.unflatten(2, (grid, grid)),
     }
-    origin = ("patch_embed", "cls_token", "pos_embed")
+    origin: tuple[str, ...] = ("patch_embed", "cls_token", "pos_embed")
     yield Stage("patch_embed", "patch", {"conv": _shape(conv), "grid": grid}, weights, origin)
     for index, block in enumerate(network.blocks):
+        if block is network.blocks[-1]:
+            values = {f"value.{key}": tensor[-dim:] for key, tensor in block.attn.qkv.state_dict().items()}
+            weights, origin = _weights({"norm": block.norm1}) | values, (f"blocks.{index}",)
+            yield Stage("value", "value", {"dim": dim}, weights, origin)
         parts = {"norm1": block.norm1, "qkv": block.attn.qkv, "proj": block.attn.proj}
         weights = _weights(parts | {"norm2": block.norm2, "fc1": block.mlp.fc1, "fc2": block.mlp.fc2})
         for part, scale in (("proj", block.ls1.gamma), ("fc2", block.ls2.gamma)):
@@ -126,7 +130,7 @@ def create_backbone(
     def cut() -> list[Stage]:
         stages = list(family(network))
         last = stages_in(output_layer, [stage.name for stage in stages], "backbone.output_layer")[-1]
-        return stages[: last + 1]
+        return [*(stage for stage in stages[:last] if stage.kind != "value"), stages[last]]  # a value ends a branch
 
     if weights is not None and weights != "random":
         state = _read_state(weights) if isinstance(weights, str) else weights

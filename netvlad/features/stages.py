@@ -145,10 +145,22 @@ class NormStage(nn.Module):
         return self.norm(x.float())
 
 
+class ValueStage(NormStage):
+    """The values that a transformer block would attend to, in place of the whole block."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim)
+        self.value = Linear(dim, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.value(super().forward(x))
+
+
 STAGES: dict[str, Any] = {
     "conv": ConvStage,
     "residual": ResidualStage,
     "patch": PatchStage,
     "attention": AttentionStage,
     "norm": NormStage,
+    "value": ValueStage,
 }

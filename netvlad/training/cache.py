@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from netvlad.features.backbone import Backbone
+from netvlad.features.local import LocalFeatures, cell_centres
 from netvlad.images.batches import map_batches
 from netvlad.images.decode import decode
 from netvlad.images.sizing import Size, Sizing
@@ -39,6 +40,7 @@ class TrunkCache:
             for size in set(self.sizes)
         }
         self.shapes = {size: probe.shape[1:] for size, probe in probes.items()}
+        self.positions = {(w, h): cell_centres(h // backbone.stride, w // backbone.stride, device) for w, h in probes}
         self.dtype = probes[self.sizes[0]].dtype
         self.offsets: list[int] = np.cumsum([0, *(self.shapes[size].numel() for size in self.sizes)]).tolist()
         self.bytes = self.offsets[-1] * self.dtype.itemsize
@@ -65,11 +67,11 @@ class TrunkCache:
             on_disk = bool(ranks.average(torch.tensor(float(on_disk), device=self.device)) == 1)
         if ranks.world() == 1 and (on_device or self.bytes <= settings.memory_gb * GB):
             self.buffer = torch.empty(self.offsets[-1], dtype=self.dtype, device=self.device if on_device else "cpu")
-            log.info("Trunk cache: %.2f GB in %s memory", self.bytes / GB, "GPU" if on_device else "main")
+            log.info("Trunk cache: %.3g GB in %s memory", self.bytes / GB, "GPU" if on_device else "main")
         elif on_disk:
             self.file = file
             file.touch()
-            log.info("Trunk cache: %.2f GB in %s", self.bytes / GB, file)
+            log.info("Trunk cache: %.3g GB in %s", self.bytes / GB, file)
         else:
             log.warning("The trunk cache needs %.1f GB, over its budget. Training will be slower.", self.bytes / GB)
             return
@@ -94,7 +96,7 @@ class TrunkCache:
                 file.write(values.cpu().view(torch.uint8).numpy().data)
 
     def read(self, rows: Sequence[int]) -> Tensor:
-        """A batch of images of one size, for `hidden` once it is on the device. Safe to call from a thread."""
+        """A batch of images of one size, for `features` once it is on the device. Safe to call from a thread."""
         shape = self.shapes[self.sizes[rows[0]]]
         if self.buffer is not None:
             return torch.stack([self.buffer[self.offsets[row] : self.offsets[row + 1]].view(shape) for row in rows])
@@ -108,8 +110,10 @@ class TrunkCache:
                 file.readinto(target)
         return batch
 
-    def hidden(self, batch: Tensor) -> Tensor:
-        return self._trunk(batch) if self.buffer is None and self.file is None else batch
+    def features(self, batch: Tensor, size: Size) -> LocalFeatures:
+        """What the backbone's top makes of a batch."""
+        hidden = self._trunk(batch) if self.buffer is None and self.file is None else batch
+        return LocalFeatures(self.backbone.top(hidden), self.positions[size])
 
     @property
     def on_gpu(self) -> bool:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from netvlad.devices import beside, send
+from netvlad.features.local import LocalFeatures
 from netvlad.images.batches import batch_size, group_by_shape
+from netvlad.images.sizing import Size
 from netvlad.training import ranks
 from netvlad.training.cache import TrunkCache
 from netvlad.training.mining import Plan
@@ -16,7 +18,9 @@ from netvlad.work import Item, Result, progress
 
 
 class Batch(NamedTuple):
-    groups: list[Tensor]  # from the cache, one for each image size; the indices count through them in order
+    groups: list[
+        tuple[Tensor, Size]
+    ]  # from the cache, one for each image size; the indices count through them in order
     anchors: Tensor
     positives: Tensor
     negatives: Tensor
@@ -29,8 +33,8 @@ class Feeder:
     def _ahead(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         return map(load, items) if self.cache.on_gpu else beside(self.device, load, items)
 
-    def _read(self, images: np.ndarray) -> Tensor:
-        return send(self.cache.read(images.tolist()), self.device)
+    def _read(self, images: np.ndarray) -> tuple[Tensor, Size]:
+        return send(self.cache.read(images.tolist()), self.device), self.cache.sizes[images[0]]
 
     def _groups(self, images: np.ndarray, most: int) -> list[list[int]]:
         return group_by_shape((self.cache.sizes[image] for image in images), most)
@@ -47,17 +51,16 @@ class Feeder:
         return self._ahead(load, plans)
 
     @torch.no_grad()
-    def map(self, function: Callable[[Tensor], Tensor], images: np.ndarray, label: str) -> Tensor:
-        """`function` of each image's trunk output, in order, with the work shared between ranks."""
+    def map(self, function: Callable[[LocalFeatures], Tensor], images: np.ndarray, label: str) -> Tensor:
+        """`function` of each image's local features, in order, with the work shared between ranks."""
 
         def compute(mine: np.ndarray) -> Tensor:
             groups = self._groups(mine, 4 * batch_size(self.cache.sizing, self.device))
             results = None
             with progress(label, len(mine)) as bar:
-                for group, batch in zip(
-                    groups, self._ahead(lambda group: self._read(mine[group]), groups), strict=True
-                ):
-                    values = function(self.cache.hidden(batch))
+                batches = self._ahead(lambda group: self._read(mine[group]), groups)
+                for group, batch in zip(groups, batches, strict=True):
+                    values = function(self.cache.features(*batch))
                     if results is None:
                         results = values.new_empty(len(mine), *values.shape[1:])
                     results[send(torch.tensor(group), self.device)] = values

@@ -43,9 +43,10 @@ def potential_positives(split: Split, recipe: Recipe) -> csr_array:
         allowed = np.where(np.isnan(gaps), allowed, gaps <= recipe.max_heading_gap)
     if recipe.min_positive_distance is not None:
         allowed &= distances > recipe.min_positive_distance
-    # A photo from the same outing teaches nothing about change, so it serves only where there is no other.
-    same_visit = split.same_visit(queries, database)
-    allowed &= ~(same_visit & np.isin(queries, queries[allowed & ~same_visit]))
+    # These serve only where there is no other: one from the same outing teaches nothing about change,
+    # and a distant one blurs the line to the negatives.
+    for lesser in (split.same_visit(queries, database), distances > close):
+        allowed &= ~(lesser & np.isin(queries, queries[allowed & ~lesser]))
     if not allowed.any():
         unit = split.database.unit
         raise InputError(

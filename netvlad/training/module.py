@@ -17,6 +17,7 @@ from netvlad.aggregation import NetVLAD
 from netvlad.errors import InputError
 from netvlad.evaluation.recall import RANKS, Outcome, rank
 from netvlad.features.backbone import Backbone
+from netvlad.features.local import LocalFeatures
 from netvlad.images.sizing import Size
 from netvlad.model import Model
 from netvlad.places.places import Split
@@ -75,8 +76,8 @@ class Training(pl.LightningModule):
             self.miner.remembered = state.remembered.numpy()
             self.load_state_dict(state.weights, strict=False)
 
-    def describe(self, hidden: Tensor) -> Tensor:
-        return self.layer.pool(self.backbone.top(hidden))
+    def describe(self, images: np.ndarray, label: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.feeder.map(lambda features: self.layer.aggregate(features).to(dtype), images, label)
 
     def on_fit_start(self) -> None:
         job, trainer = self.job, self.trainer
@@ -94,8 +95,8 @@ class Training(pl.LightningModule):
         each = min(INIT_DESCRIPTORS // len(images), self.backbone.expected_count(self.job.model.sizing.pixels))
         generator = torch.Generator().manual_seed(seed)
 
-        def draw(hidden: Tensor) -> Tensor:
-            descriptors = self.backbone.top(hidden)
+        def draw(features: LocalFeatures) -> Tensor:
+            descriptors = features.descriptors
             shuffled = torch.rand(descriptors.shape[:2], generator=generator).argsort(1)
             chosen = shuffled[:, torch.arange(each) % shuffled.shape[1], None].to(self.device)
             return descriptors.take_along_dim(chosen, 1)
@@ -150,7 +151,7 @@ class Training(pl.LightningModule):
                     bar.update()
 
     def _mining_descriptors(self, images: np.ndarray) -> Tensor:
-        return self.feeder.map(lambda hidden: self.describe(hidden).to(self.backbone.compute_dtype), images, "Mining")
+        return self.describe(images, "Mining", self.backbone.compute_dtype)
 
     def on_train_epoch_start(self) -> None:
         # Adam's steps ignore a parameter's scale, and the assignment's is alpha times the centroids'.
@@ -167,7 +168,7 @@ class Training(pl.LightningModule):
         return -1 if self.diverged else None  # -1 ends the epoch
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        descriptors = torch.cat([self.describe(self.feeder.cache.hidden(group)) for group in batch.groups])
+        descriptors = torch.cat([self.layer.aggregate(self.feeder.cache.features(*group)) for group in batch.groups])
         gaps = distance_gaps(descriptors, batch.anchors, batch.positives)
         if self.recipe.loss == "triplet":
             loss = triplet_loss(gaps, batch.negatives, self.recipe.margin)
@@ -205,18 +206,18 @@ class Training(pl.LightningModule):
         return self.state.epochs - self.state.best_epoch >= (self.recipe.patience or math.inf)
 
     def _close_epoch(self, training: dict[str, float]) -> None:
-        state, recalls = (self.state, self.validate(self.feeder.map(self.describe, self.val_images, "Validating")))
+        state, recalls = self.state, self.validate(self.describe(self.val_images, "Validating"))
         state.history.append({"epoch": state.epochs, **training, **recalls})
         self.report({f"val/{name}": value for name, value in recalls.items()})
         improved = recalls["score"] > state.best_score
         figures = ", ".join(f"R@{rank} {recalls[f'recall@{rank}']:.1f}" for rank in RANKS)
-        summary = (
-            "loss {loss:.3f}, {active_triplets:.0%} of triplets active".format(**training) if training else "untrained"
+        summary = "loss {loss:.3f}, {active_triplets:.0%} of triplets active" if training else "before training"
+        log.info(
+            "Epoch %d: %s; validation %s%s", state.epochs, summary.format(**training), figures, " (best)" * improved
         )
-        log.info("Epoch %d: %s; validation %s%s", state.epochs, summary, figures, " (best)" * improved)
         state.weights = self.trained_weights()
         if improved:
-            state.best_epoch, state.best_score, state.best_weights = (state.epochs, recalls["score"], state.weights)
+            state.best_epoch, state.best_score, state.best_weights = state.epochs, recalls["score"], state.weights
         state.optimizer = self.trainer.optimizers[0].state_dict()
         state.remembered = torch.from_numpy(self.miner.remembered)
         if ranks.rank() == 0:

@@ -10,10 +10,14 @@ class Settings(BaseModel):
 
 
 class Recipe(Settings):
+    """A default here serves to resume a run whose config.yaml lacks that option."""
+
     name: str
     epochs: NonNegativeInt
     final_relu: bool
+    transformer_output: str = "norm"
     clusters: Annotated[int, Field(ge=2)]
+    sides: bool = False
     init: Literal["cosine", "distance"]
     init_ratio: Annotated[float, Field(gt=1)]
 
