@@ -70,7 +70,9 @@ def write_arrays(
 def open_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], Any]:
     """The header of a `write_arrays` file, and a handle that reads its arrays on demand."""
     if not Path(path).is_file():
-        raise InputError(f"There is no {kind} file at {path}. Check the path.")
+        inside = Path(path, f"{kind}.safetensors")
+        advice = f"Did you mean {inside}?" if inside.is_file() else "Check the path."
+        raise InputError(f"There is no {kind} file at {path}. {advice}")
     try:
         file = safe_open(path, "numpy")
     except SafetensorError as error:

@@ -1,5 +1,6 @@
 """Long work: threads and progress."""
 
+import io
 import os
 import sys
 from collections import deque
@@ -15,17 +16,18 @@ Result = TypeVar("Result")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Lines(io.TextIOBase):
+    """Each redrawing of a bar as a line of its own, for log files."""
+
+    def write(self, text: str) -> int:
+        return sys.stderr.write(f"{text.strip()}\n") if text.strip() else 0
+
+
 def progress(label: str, total: int, unit: str = "image") -> tqdm:
     """A bar on standard error. It stays hidden for quick jobs, and is sparing in log files."""
-    return tqdm(
-        desc=label,
-        total=total,
-        unit=unit,
-        delay=1,
-        leave=False,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        disable=os.environ.get("LOCAL_RANK", "0") != "0",
-    )
+    in_a_log = {} if sys.stderr.isatty() else {"file": _Lines(), "mininterval": 10, "position": 0, "ncols": 0}
+    silent = os.environ.get("LOCAL_RANK", "0") != "0"
+    return tqdm(desc=label, total=total, unit=unit, delay=1, leave=False, disable=silent, **in_a_log)
 
 
 def in_threads(

@@ -36,6 +36,7 @@ CHECKOUT = Path(__file__).parents[1]
         ("eval rerank=5", "model=FILE"),
         ("embed absent absent -o out.npz", "no file or folder"),
         ("embed absent . -o out.npz", "no images"),
+        ("embed . model.safetensors -o out.npz", "goes before them"),
         ("serach", "search"),
     ],
 )

@@ -112,6 +112,10 @@ def test_training_stops_early(street):
     frozen = ["recipe.learning_rate=0", "recipe.layer_learning_rate=0", "recipe.patience=2"]
     ok("train", *folders(street), *TINY, *frozen, "trainer.max_epochs=9", "output_dir=out")
     assert len(metrics("out")["training"]["epochs"]) == 3
+    again = ok("train", "resume=out").err
+    assert "Stopped early" in again and "no epoch did better" in again
+    ok("train", "resume=out", "trainer.max_epochs=10")
+    assert len(metrics("out")["training"]["epochs"]) == 11
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_the_best_model_kept(street, photos, monkeypatch):

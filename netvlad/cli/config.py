@@ -133,6 +133,7 @@ def _resumed(folder: str, overrides: list[str]) -> DictConfig:
     if not Path(folder, CONFIG_FILE).is_file():
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG_FILE}.")
     config: Any = OmegaConf.load(Path(folder, CONFIG_FILE))
+    planned = config.trainer.max_epochs
     given = {_key(override) for override in overrides} - {"resume", "output_dir", "overwrite"}
     implied = [f"{key}={config[key].name}" for key in GROUPS if key in config and key not in {"backbone", *given}]
     asked = _compose("train", implied + overrides)
@@ -147,6 +148,8 @@ def _resumed(folder: str, overrides: list[str]) -> DictConfig:
                 )
             OmegaConf.update(config, key, OmegaConf.select(asked, key), merge=False)
     config.trainer.max_epochs = asked.recipe.epochs if "recipe.epochs" in given else config.trainer.max_epochs
+    if config.trainer.max_epochs > planned and "recipe.patience" not in given:
+        config.recipe.patience = None  # or a run that stopped early could not go on
     config.output_dir = config.resume = folder
     return config
 

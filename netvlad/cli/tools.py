@@ -32,6 +32,9 @@ def _gather(
     from netvlad.images.find import find_images
     from netvlad.images.survey import decoded_size, header_size, sound_images
 
+    for source in sources:
+        if source.suffix == ".safetensors" or (source / "segments").is_dir():
+            raise InputError(f"{source} is among the images. A model or a map goes before them.")
     images = find_images(sources, root)
     names, paths = list(images), list(images.values())
     sizes = sound_images(decoded_size if skip_damaged else header_size, paths, skip_damaged)
@@ -116,7 +119,8 @@ def index(
     stored = Map(output, load(model_file, device))
     given = positions_in_table(positions, paths) if positions else None
     added = stored.add(paths, list(images), given, photos, compress)
-    print(f"Added {added:,} of {len(images):,} images. {output} holds {len(stored):,}.")
+    others = "; it had the others" * (added < len(images))
+    print(f"Added {added:,} of {len(images):,} images{others}. {output} holds {len(stored):,}.")
 
 
 def search(
@@ -197,7 +201,7 @@ def pairs(
     verified = f", {len(found.rows):,} verified" if verify else ""
     print(f"Pairs: {len(names) * (len(names) - 1) // 2:,} possible, {found.tried:,} tried{verified}. Wrote {output}")
     sizes = ", ".join(map(str, found.components[:10])) + ", ..." * (len(found.components) > 10)
-    print(f"{len(found.components):,} connected components, of {sizes} images")
+    print(f"{len(found.components):,} connected component{'s' * (len(found.components) > 1)}, of {sizes} images")
 
 
 def label(

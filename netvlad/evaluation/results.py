@@ -40,13 +40,14 @@ def protocol_lines(outcomes: Outcomes) -> Iterator[str]:
         yield "Database images of a query's own date are ignored."
     chance = ", ".join(f"R@{rank} {value:.1f}" for rank, value in facts["chance_recall"].items())
     yield f"{facts['queries_with_no_match']:,} queries have no possible match and count as misses. Chance: {chance}."
-    yield "Recall is in percent, with its 95% interval. Size and time are an image's; pixels is the image size."
+    yield "Recall is in percent, with its 95% interval. Size and time are an image's, seen at up to that many pixels."
     yield from facts["caveats"]
     for name, outcome in outcomes.items():
         if (unknown := outcome.unknown_places) and "+" not in name:
+            gives = "gives {precision:.1f}% precision at {recall:.1f}% recall".format(**unknown)
             yield (
                 f"With half of the map missing, {name}'s threshold for {unknown['asked_precision']:g}% precision "
-                f"gives {unknown['precision']:.1f}% precision at {unknown['recall']:.1f}% recall."
+                f"{gives if unknown['recall'] else 'accepts no right match. Calibrate it on more data'}."
             )
 
 

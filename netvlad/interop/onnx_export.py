@@ -56,7 +56,7 @@ def export_onnx(model: Model, path: Path, int8_images: Sequence[str] = ()) -> st
         worst = min(_cosine(module, session, _test_pattern(*shape)) for shape in shapes)
         if not worst >= MIN_COSINE:
             raise InputError(f"ONNX Runtime disagrees with PyTorch (cosine {worst:.5f}), so nothing was written.")
-        sizes = f"any size; the model expects about {width} x {height}" if any_size else f"{width} x {height}"
+        sizes = f"in any shape of about {model.sizing.pixels:,} pixels" if any_size else f"{width} x {height}"
         lines = [f"Wrote {path}. Input: RGB from 0 to 1, (B, 3, H, W), {sizes}."]
         lines.append(f"In float32, ONNX Runtime agrees with PyTorch to a cosine of {worst:.6f}.")
         if int8_images:

@@ -51,7 +51,8 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
         return {key.replace("module.", ""): tensor.float() for key, tensor in state.items()}
     except Exception as error:  # an unpickler fails in any number of ways
         raise InputError(
-            f"Cannot read {path}: it is damaged, or holds more than tensors and numbers. Code in it is never run."
+            f"Cannot read {path} as another tool's weights: it is damaged, laid out otherwise, or holds code, which "
+            "is never run. A netvlad run's own model.safetensors needs no import."
         ) from error
 
 

@@ -55,7 +55,7 @@ class Map:
 
     def __init__(self, folder: PathLike, model: Model | None = None, device: str = "auto") -> None:
         self.store = Store(folder)
-        if self.store.read() is None and model is None:
+        if model is None and not self.store.exists():
             raise InputError(f"There is no map in {folder}. Make one with: netvlad index MODEL IMAGES -o MAP")
         self.model = model or load(self.store.model, device)
         self.fingerprint = self.model.fingerprint

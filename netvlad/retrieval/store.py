@@ -28,10 +28,13 @@ class Store:
     def segment(self, number: int) -> Path:
         return self.folder / "segments" / f"{number:06d}.safetensors"
 
+    def exists(self) -> bool:
+        return self.manifest.exists() or (self.folder / "segments").exists()
+
     def read(self) -> dict[str, Any] | None:
         """The manifest, or None where a map has yet to be made."""
         if not self.manifest.exists():
-            if (self.folder / "segments").exists():
+            if self.exists():
                 raise InputError(f"The map {self.folder} is damaged: {self.manifest.name} is gone. Build it anew.")
             if self.folder.is_file() or (any(self.folder.glob("[!.]*")) and not self.lock.exists()):
                 raise InputError(f"{self.folder} exists and is not a map. Name a map, or a new folder.")
