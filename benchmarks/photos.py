@@ -16,7 +16,7 @@ def sources(width, height):
 
 
 def crops(count, width, height):
-    views, corners = sources(width, height), np.random.default_rng(0).integers(0, 444, (count, 2))
+    views, corners = sources(width, height), np.random.default_rng(0).integers(0, 444, (count, 2)).tolist()
 
     def write(number):
         (left, top), path = corners[number], SCRATCH / f"{width}-{number}.jpg"
@@ -58,7 +58,7 @@ def data_set(root, count):
         image = views[place % len(views)]
         split, corner = (["train"] * 6 + ["val"] * 2 + ["test"] * 2)[place % 10], random.integers(0, 380, 2)
         for role in ("database", "queries"):
-            left, top = corner + random.integers(0, 40, 2)
+            left, top = (corner + random.integers(0, 40, 2)).tolist()
             path = root / "images" / split / role / f"@{place * 60}@0@.jpg"
             link = root / "classes" / str(place % len(views) < 11) / f"{role}{place}.jpg"
             for folder in (path.parent, link.parent):
