@@ -24,7 +24,16 @@ from netvlad.training import run
 from netvlad.training.cache import TrunkCache
 from netvlad.training.module import Job
 
-VARIANTS = ["", "trainer.max_epochs=0", "recipe.loss=triplet", "pool=max", "pool=gem"]
+VARIANTS = [
+    "",
+    "recipe.sides=false",
+    "recipe.loss=triplet",
+    "recipe.temperature=0.08",
+    "whitening.enabled=false",
+    "trainer.max_epochs=0",
+    "pool=max",
+    "pool=gem",
+]
 
 
 class Pooling(NetVLAD):

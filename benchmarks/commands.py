@@ -35,17 +35,16 @@ def floors(paths):
 def runs(paths, cnn, sift, decoding):
     """Each one's name, Python's arguments, and the floor for an image."""
     folders, tool = ["data=folders", "data.root=."], ["-m", "netvlad"]
-    call = "import netvlad; from netvlad.images.find import images_in; images = images_in('images'); "
     yield "train.py", [CHECKOUT / "train.py", *folders, "output_dir=run"], cnn
     yield "eval.py", [CHECKOUT / "eval.py", f"model={MODEL}", *folders, "split=all"], cnn + sift
     yield "check", [*tool, "check", *folders], decoding
     yield "embed .npz", [*tool, "embed", MODEL, "images", "-o", "e.npz"], cnn
     yield "embed .h5", [*tool, "embed", MODEL, "images", "-o", "e.h5"], cnn
-    yield "Python embed", ["-c", f"{call}netvlad.load({str(MODEL)!r}).embed(images)"], cnn
+    yield "Python embed", ["-c", f"import netvlad; netvlad.load({str(MODEL)!r}).embed('images')"], cnn
     yield "index", [*tool, "index", MODEL, "images", "-o", "map"], cnn
     yield "search", [*tool, "search", "map", "images"], cnn
     yield "search, one photo", [*tool, "search", "map", paths[0]], 0
-    yield "Python search", ["-c", f"{call}netvlad.Map('map').search(images)"], cnn
+    yield "Python search", ["-c", "import netvlad; netvlad.Map('map').search('images')"], cnn
     yield "pairs", [*tool, "pairs", MODEL, "images", "-o", "pairs.txt"], cnn
     yield "fit sift-bow", [*tool, "fit", "sift-bow", "images", "-o", "sift"], sift
     yield "index, SIFT", [*tool, "index", "sift", "images", "-o", "sift-map"], sift

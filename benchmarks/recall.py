@@ -25,5 +25,6 @@ for seed in seeds:
     rows.append([ran.seconds, ran.megabytes, *recalls, unknown["precision"], unknown["recall"]])
 headers = ["seed", "seconds", "MB", "val R@1", "test R@1", "test R@5", "night R@1", "unknown: precision", "recall"]
 show(headers, [*([seed, *row] for seed, row in zip(seeds, rows, strict=True)), ["mean", *np.mean(rows, 0)]])
-compared, _ = experiment("eval", f"model={folder}/0/model.safetensors", *london, "rerank=20", folder=folder / "eval")
-print(f"\n{compared.output}\neval took {compared.seconds:.0f} s")
+for name, places in {"london": london, "night": [*night, "baselines=[]"]}.items():
+    compared, _ = experiment("eval", f"model={folder}/0/model.safetensors", *places, "rerank=20", folder=folder / name)
+    print(f"\n{compared.output}\neval took {compared.seconds:.0f} s")
