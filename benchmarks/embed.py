@@ -36,6 +36,7 @@ def untrained(backbone, photos):
     return model
 
 
+@torch.no_grad()
 def measure(label, model, network, paths):
     step = batch_size(model.sizing, DEVICE)
     batch = torch.from_numpy(np.stack([decode(path, model.sizing) for path in paths[:step]])).to(DEVICE)
