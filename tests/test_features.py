@@ -54,6 +54,23 @@ def test_the_value_layer_is_what_the_last_block_attends_to():
 
 
 @pytest.mark.parametrize(
+    ("name", "layer"), [("resnet18", "layer2"), ("resnext50_32x4d", "layer2"), ("vgg11", "conv4_1")]
+)
+def test_the_gpu_branch_agrees_when_plain_arithmetic_stands_in_for_its_kernels(name, layer, monkeypatch):
+    def add_relu(x, weight, residual, factor, bias, *geometry):
+        return (torch.conv2d(x, weight, bias, *geometry) + factor * residual).relu()
+
+    save_file(disturbed(name).state_dict(), "weights.safetensors")
+    backbone = create_backbone(name, layer, weights="weights.safetensors")
+    pixels = torch.randint(256, (2, 70, 98, 3), dtype=torch.uint8)  # odd grids, which pooling must crop
+    wanted = backbone(pixels).descriptors
+    monkeypatch.setattr("netvlad.features.stages._fusable", lambda x: True)
+    monkeypatch.setattr(torch, "cudnn_convolution_relu", lambda *arguments: torch.conv2d(*arguments).relu())
+    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", add_relu)
+    torch.testing.assert_close(backbone(pixels).descriptors, wanted)
+
+
+@pytest.mark.parametrize(
     ("layer", "trained"), [("all", 7), ("layer2", 4), ("layer3.1", 1), ("layer3.-2", 2), ("none", 0)]
 )
 def test_the_split_into_trunk_and_top_changes_no_value(layer, trained):

@@ -12,7 +12,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import netvlad
+from netvlad.devices import beside
 from netvlad.features.sift import Sift
+from netvlad.images import batches
 from netvlad.images.sizing import Sizing
 
 KINDS = ["netvlad", "sift-bow", "sift-vlad", "dense-sift-bow", "resnet18-vlad", "resnet18-bow"]
@@ -35,6 +37,15 @@ def test_rows_are_unit_and_the_same_alone_or_among_other_shapes(model, photos):
     assert together.shape == (5, model.dim) and together.dtype == np.float32
     assert np.linalg.norm(together, axis=1) == pytest.approx(1, abs=1e-5)
     assert together == pytest.approx(np.concatenate([dense(model, one) for one in images]), abs=1e-4)
+
+
+def test_the_threads_that_feed_a_gpu_keep_the_order(model_files, photos, monkeypatch):
+    model = netvlad.load(model_files["netvlad"], "cpu", "float32")
+    rows, wanted = np.random.default_rng(0).integers(len(photos), size=200), model.embed(photos)
+    monkeypatch.setattr(batches, "MAX_GPU_BATCH", 4)  # many windows
+    for module in (batches, netvlad.model):
+        monkeypatch.setattr(module, "beside", lambda device, *work: beside(batches.GPU, *work))
+    assert model.embed([photos[row] for row in rows]) == pytest.approx(wanted[rows], abs=1e-4)
 
 
 def test_saving_keeps_embeddings_and_fingerprint(model, photos):
