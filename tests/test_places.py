@@ -184,7 +184,10 @@ def test_msls_follows_the_official_protocol():
         write(city, "query", [("near0", 9, False, True), ("near500", 509, False, True), ("by pano", 900, False, True)])
     places = read_msls("m")
     assert [Path(path).stem for path in places.split("val").paths] == ["d", "d", "near0", "near500"]
-    assert places.split("val").positives.tolist() == [1, 1] and len(places.split("train").paths) == 2
+    assert places.split("val").positives.tolist() == [1, 1]
+    assert [Path(path).stem for path in places.split("train").paths] == ["d", "other", "near0"]  # of any subtask
+    with pytest.raises(InputError, match="No validation image"):
+        read_msls("m", subtask="n2d")
 
 
 @pytest.mark.parametrize(

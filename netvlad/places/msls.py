@@ -16,7 +16,10 @@ CITY_GAP = 1e6  # the files give no UTM zone, so each city gets a plane of its o
 
 
 def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "all", radius: float = 25) -> Places:
-    """`cities` limits the training cities. Panoramas, and queries with no right answer, are dropped."""
+    """`cities` limits the training cities. Panoramas, and queries with no right answer, are dropped.
+
+    As in the official loader, `subtask` chooses among the validation images only.
+    """
     check_choice("data.subtask", subtask, SUBTASKS)
     base = Path(absolute(root)) / "train_val"
     present = sorted(folder.parent.name for folder in base.glob("*/database"))
@@ -29,10 +32,11 @@ def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "a
         split = "val" if city in VALIDATION_CITIES else "train"
         if split == "val" or not cities or city in cities:
             for role in ("database", "query"):
-                for path, east, north, heading in _read_images(base / city / role, subtask):
+                for path, east, north, heading in _read_images(base / city / role, subtask if split == "val" else None):
                     rows.append((path, (east, north, number * CITY_GAP), split, role == "query", heading))
-    if not rows:
-        raise InputError(f"No image in {base} belongs to data.subtask={subtask}.")
+    has_validation = any(city in VALIDATION_CITIES for city in present)
+    if not rows or (has_validation and not any(row[2] == "val" for row in rows)):
+        raise InputError(f"No validation image in {base} belongs to data.subtask={subtask}.")
     paths, positions, splits, is_query, headings = map(np.array, zip(*rows, strict=True))
     places = Places(paths.astype(object), positions, splits, is_query, headings=headings, radius=radius)
     keep = ~is_query
@@ -40,16 +44,17 @@ def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "a
     return places[keep]
 
 
-def _read_images(folder: Path, subtask: str) -> list[tuple[str, float, float, float]]:
+def _read_images(folder: Path, subtask: str | None) -> list[tuple[str, float, float, float]]:
+    def table(name: str) -> list[dict[str, str]]:
+        return list(csv.DictReader((folder / f"{name}.csv").read_text(encoding="utf-8").splitlines()))
+
     try:
-        tables = [
-            csv.DictReader((folder / f"{name}.csv").read_text(encoding="utf-8").splitlines())
-            for name in ("raw", "postprocessed", "subtask_index")
-        ]
+        raws = table("raw")
+        chosen = [row[subtask].lower() == "true" for row in table("subtask_index")] if subtask else [True] * len(raws)
         return [
             (f"{folder}/images/{post['key']}.jpg", float(post["easting"]), float(post["northing"]), float(raw["ca"]))
-            for raw, post, tasks in zip(*tables, strict=True)
-            if tasks[subtask].lower() == "true" and raw["pano"].lower() != "true"
+            for raw, post, is_chosen in zip(raws, table("postprocessed"), chosen, strict=True)
+            if is_chosen and raw["pano"].lower() != "true"
         ]
     except (OSError, KeyError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read the CSV files in {folder} ({error!r}). Unpack the metadata again.") from error
