@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import simulation
 import torch
 
 import netvlad
@@ -25,8 +26,24 @@ TINY = [
     "trainer.accelerator=cpu",
 ]
 
-NEEDS_CUDA = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def pytest_collection_finish(session):
+    """With no card, `pytest -m cuda` runs on the simulated one. That takes over the process, so other runs skip."""
+    if torch.cuda.is_available():
+        return
+    reason = "no GPU: test_simulation.py runs this on the simulated card"
+    if session.config.option.markexpr == "cuda":
+        try:
+            simulation.install()
+            session.config.get_terminal_writer().line("There is no GPU, so these run on the simulated card.")
+            return
+        except Exception as error:
+            reason = f"no GPU, and the simulated card does not work with torch {torch.__version__}: {error!r}"
+    for item in session.items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason))
 
 
 class Ran(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import NEEDS_CUDA, TINY, command, folders, ok
+from conftest import TINY, command, folders, ok
 
 import netvlad
 from netvlad.features.pretrained import PRESETS, create_backbone
@@ -15,7 +15,7 @@ from netvlad.model import place_features
 from netvlad.retrieval.dense import DenseIndex
 from netvlad.training.module import Training
 
-pytestmark = NEEDS_CUDA
+pytestmark = pytest.mark.cuda
 ON_GPU = [*TINY, "trainer.accelerator=cuda", "trainer.max_epochs=4", "recipe.patience=null", "output_dir=out"]
 
 
