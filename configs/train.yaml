@@ -14,6 +14,7 @@ model: null # a model file to fine-tune, in place of backbone.name and k-means
 seed: 0
 skip_damaged: false # leave out unreadable images, and list them in skipped.txt
 unknown_precision: 0.8 # what the "unknown place" threshold is calibrated for
+checkpoint_minutes: 10 # save this often within an epoch; a kill loses no more than that
 
 trainer: # Lightning's; add any other with +trainer.NAME=VALUE
   max_epochs: ${recipe.epochs}
@@ -27,4 +28,4 @@ cache: # the frozen trunk's output goes to the first of these that it fits in
   device_share: 0.5 # of the GPU's free memory
   memory_gb: 4
   disk_gb: 200
-  dir: null # null: output_dir
+  dir: null # also for the descriptors that are being searched; null: output_dir

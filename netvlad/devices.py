@@ -1,8 +1,14 @@
 """Which device computes, and in what precision."""
 
 import ctypes
+import logging
 import platform
+import re
+import shutil
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -10,37 +16,115 @@ import torch
 from netvlad.errors import InputError, check_choice
 from netvlad.work import Item, Result, in_threads
 
+log = logging.getLogger(__name__)
+
 AHEAD = 3  # items made ready for a GPU before it needs them
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BUILDS = "https://pytorch.org/get-started/"
+USE_THE_CPU = "To go on without the GPU, set CUDA_VISIBLE_DEVICES= (empty), or choose the device cpu."
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """For `auto`, a GPU if the machine has one. A GPU that torch cannot use is an error, not a slow run."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if gpu_count() else "cpu"
     try:
         device = torch.device(name)
     except RuntimeError as error:
         raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"This machine has no device '{name}'. Use auto or cpu.")
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"The device '{name}' is not supported: netvlad runs on CPUs and CUDA GPUs. Use auto or cpu.")
+    if device.type == "cuda":
+        if (device.index or 0) >= gpu_count():
+            raise InputError(f"This machine has no device '{name}'. Use auto or cpu.")
+        _check_kernels(device)
     return device
 
 
 def pick_devices(names: str = "auto") -> list[torch.device]:
     """For `auto`, every GPU."""
-    if names == "auto" and torch.cuda.is_available():
-        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if names == "auto" and gpu_count():
+        return [pick_device(f"cuda:{index}") for index in range(gpu_count())]
     return [pick_device(name.strip()) for name in names.split(",")]
 
 
+def gpu_count() -> int:
+    """How many GPUs torch can use. It raises where the driver keeps torch from those that there are."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    reason = " ".join(str(warning.message).split(" Please ")[0] for warning in caught)
+    if "too old" in reason or torch.cuda.device_count():  # counting asks the driver itself, not CUDA
+        raise InputError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot start CUDA {torch.version.cuda} on its "
+            f"driver. {reason}\nUpdate the NVIDIA driver, or install torch and torchvision built for the CUDA version "
+            f"that nvidia-smi shows, from {BUILDS}\n{USE_THE_CPU}"
+        )
+    _note_a_build_without_cuda()
+    return 0
+
+
+@cache
+def _note_a_build_without_cuda() -> None:
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        log.warning(
+            "Note: this machine has NVIDIA's driver, but torch %s is built without CUDA, so no GPU is used. "
+            "Install a CUDA build of torch and torchvision from %s",
+            torch.__version__,
+            BUILDS,
+        )
+
+
+def _check_kernels(device: torch.device) -> None:
+    """Machine code (sm) serves later cards of its own generation, and PTX (compute) all later cards."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
+    versions = [(kind, (int(major), int(minor))) for kind, major, minor in built]
+    card = torch.cuda.get_device_capability(device)
+    if not built or any(code <= card and (kind == "compute" or code[0] == card[0]) for kind, code in versions):
+        return
+    too_old = card < min(code for _, code in versions)
+    raise InputError(
+        f"torch {torch.__version__} has no kernels for {torch.cuda.get_device_name(device)}, whose compute capability "
+        f"is {card[0]}.{card[1]}. Install torch and torchvision built for "
+        f"{'CUDA 12.6, which serves cards from 5.0 on' if too_old else 'a newer CUDA'}, from {BUILDS}\n{USE_THE_CPU}"
+    )
+
+
 def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """For `auto`, the 16-bit type that the hardware runs natively, else float32."""
+    """For `auto`, the 16-bit type that this very device runs natively, else float32."""
     check_choice("precision", precision, ["auto", *PRECISIONS])
     if precision != "auto":
         return PRECISIONS[precision]
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+        ampere_or_later = torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if ampere_or_later else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+class _TrueFloat32:
+    """By default cuDNN rounds float32 to TF32's 10 bits. Its switch is process-wide, so threads share this count."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.earlier = threading.Lock(), 0, True
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if not self.users:
+                self.earlier = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+                torch.backends.cudnn.allow_tf32 = False
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    torch.backends.cudnn.allow_tf32 = self.earlier
+
+
+true_float32 = _TrueFloat32()
 
 
 @cache

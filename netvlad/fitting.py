@@ -52,6 +52,12 @@ def bow_descriptors(words: int | None) -> int:
     return max(10**6, FEATURES_A_WORD * (words or 0))
 
 
+def bow_options(features: Extractor) -> dict[str, Any]:
+    """The arguments of `BagOfWords` that suit these features."""
+    learned = isinstance(features, Backbone)
+    return {"signatures": not learned, "query_words": 3 if learned else 5}
+
+
 def extract(
     features: Extractor, sizing: Sizing, images: Sequence[Source], device: torch.device, enough: float = math.inf
 ) -> list[ImageFeatures]:
@@ -88,12 +94,10 @@ def fit_on_features(
     seed: int = 0,
 ) -> Model:
     """A `vlad` or `bow` model from the local features of some images."""
-    learned = isinstance(features, Backbone)
     if aggregation == "bow":
         descriptors = draw_descriptors(sample, bow_descriptors(words), seed)
         words = words or max(len(descriptors) // FEATURES_A_WORD, 1)
-        options: dict[str, Any] = {"query_words": 3} if learned else {"signatures": True, "query_words": 5}
-        return Model(sizing, features, BagOfWords.fit(descriptors, words, seed, **options)).to(device)
+        return Model(sizing, features, BagOfWords.fit(descriptors, words, seed, **bow_options(features))).to(device)
     descriptors = draw_descriptors(sample, max(50_000, 100 * (words or 0)), seed)
     words = words or min(VLAD_WORDS, len(descriptors) // FEATURES_A_WORD + 1)
     model = Model(sizing, features, VLAD.fit(descriptors, words, seed)).to(device)

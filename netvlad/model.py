@@ -207,10 +207,6 @@ def as_list(images: Images) -> list[Source]:
     return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
 
 
-def take(encoded: Encoded, rows: np.ndarray) -> Encoded:
-    return encoded[rows] if isinstance(encoded, np.ndarray) else [encoded[row] for row in rows]
-
-
 def histograms(bags: Sequence[Bag], words: int) -> "csr_array":
     """Word counts (n, words) as unit rows, with no idf."""
     from scipy.sparse import csr_array

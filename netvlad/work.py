@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from netvlad import signals
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -23,11 +25,11 @@ class _Lines(io.TextIOBase):
         return sys.stderr.write(f"{text.strip()}\n") if text.strip() else 0
 
 
-def progress(label: str, total: int, unit: str = "image") -> tqdm:
+def progress(label: str, total: int, unit: str = "image", done: int = 0) -> tqdm:
     """A bar on standard error. It stays hidden for quick jobs, and is sparing in log files."""
     in_a_log = {} if sys.stderr.isatty() else {"file": _Lines(), "mininterval": 10, "position": 0, "ncols": 0}
-    silent = os.environ.get("LOCAL_RANK", "0") != "0"
-    return tqdm(desc=label, total=total, unit=unit, delay=1, leave=False, disable=silent, **in_a_log)
+    silent = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) != "0"
+    return tqdm(desc=label, total=total, initial=done, unit=unit, delay=1, leave=False, disable=silent, **in_a_log)
 
 
 def in_threads(
@@ -38,6 +40,7 @@ def in_threads(
     with ThreadPoolExecutor(workers) as pool:
         try:
             for item in items:
+                signals.check()
                 pending.append(pool.submit(function, item))
                 if len(pending) > ahead or pending[0].done():
                     yield pending.popleft().result()

@@ -12,11 +12,11 @@ from scipy.stats import binomtest
 from test_mining import line
 
 import netvlad
-from netvlad.evaluation.recall import Outcome, precision_curve, rank
+from netvlad.evaluation.recall import Outcome, by_role, precision_curve, rank
 from netvlad.features.backbone import Backbone
 from netvlad.places.folders import read_folders
 from netvlad.places.table import write_table
-from netvlad.retrieval.dense import DenseIndex
+from netvlad.retrieval.descriptors import Descriptors
 
 
 def metrics(folder="out"):
@@ -25,9 +25,9 @@ def metrics(folder="out"):
 
 def in_database_order(split, k):
     """Every query likes the first database image best, then the second, and so on."""
-    index = DenseIndex(torch.device("cpu"))
-    index.add(np.linspace(1, 0.1, len(split.database), dtype=np.float32)[:, None])
-    return rank(split, index, np.ones((len(split.queries), 1), np.float32), k)
+    with Descriptors(len(split.paths), 1, Path()) as stored:
+        stored.fill([np.linspace(1, 0.1, len(split.database))[:, None], np.ones((len(split.queries), 1))])
+        return rank(split, *by_role(split, stored), torch.device("cpu"), k)
 
 
 def test_recall_counts_all_queries_and_includes_the_radius():

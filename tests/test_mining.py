@@ -18,6 +18,10 @@ def recipe(*overrides):
     return Recipe(**configure("train", list(overrides), "")["recipe"])
 
 
+def in_chunks(vectors):
+    return lambda rows: vectors[rows].split(64)
+
+
 def line(database, queries, **columns):
     xs = np.array([*database, *queries], float)
     is_query = np.arange(len(xs)) >= len(database)
@@ -74,7 +78,7 @@ def scattered():
 def test_the_papers_mining_matches_a_plain_loop(scattered):
     split, vectors, metres, squared = scattered
     miner = Miner(split, recipe("recipe=paper"))
-    mined = miner.mine(miner.queries, lambda rows: vectors[rows], np.random.default_rng(0))
+    mined = miner.mine(miner.queries, in_chunks(vectors), np.random.default_rng(0))
     for query, (positive, *negatives) in zip(miner.queries, mined.tolist(), strict=True):
         order = np.argsort(squared[query]).tolist()
         assert positive == next(i for i in order if 1 < metres[query, i] <= 10)
@@ -96,7 +100,7 @@ def test_remembered_negatives_make_later_rounds_harder(scattered):
         [],
     )
     for _ in range(5):
-        miner.mine(miner.queries, lambda rows: vectors[rows], random)
+        miner.mine(miner.queries, in_chunks(vectors), random)
         hardness.append(np.take_along_axis(squared, miner.remembered, 1)[miner.queries].sum(1))
     assert (np.diff(hardness, axis=0) <= 1e-5).all() and hardness[-1].sum() < 0.6 * hardness[0].sum()
 
@@ -104,7 +108,7 @@ def test_remembered_negatives_make_later_rounds_harder(scattered):
 def test_a_shared_batch_holds_each_image_once_and_only_far_ones_are_negatives(scattered):
     split, vectors, *_ = scattered
     miner = Miner(split, recipe())
-    plan = miner.plan(miner.queries, miner.mine(miner.queries, lambda rows: vectors[rows], np.random.default_rng(0)))
+    plan = miner.plan(miner.queries, miner.mine(miner.queries, in_chunks(vectors), np.random.default_rng(0)))
     xs = miner.positions[plan.images, 0]
     assert len(set(plan.images)) == len(plan.images)
     assert np.array_equal(plan.negatives, np.abs(xs[plan.anchors, None] - xs) > 25)

@@ -44,7 +44,7 @@ def test_the_threads_that_feed_a_gpu_keep_the_order(model_files, photos, monkeyp
     rows, wanted = np.random.default_rng(0).integers(len(photos), size=200), model.embed(photos)
     monkeypatch.setattr(batches, "MAX_GPU_BATCH", 4)  # many windows
     for module in (batches, netvlad.model):
-        monkeypatch.setattr(module, "beside", lambda device, *work: beside(batches.GPU, *work))
+        monkeypatch.setattr(module, "beside", lambda device, *work: beside(torch.device("cuda"), *work))
     assert model.embed([photos[row] for row in rows]) == pytest.approx(wanted[rows], abs=1e-4)
 
 

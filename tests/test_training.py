@@ -61,7 +61,7 @@ def test_only_the_top_moves_and_kmeans_is_never_skipped(trained, street):
 def test_a_seed_repeats_a_run_wherever_the_cache_is(trained, street, cache):
     ran = ok("train", *folders(street), *LIKE_TRAINED, cache, "output_dir=out")
     assert fingerprint("out") == fingerprint(trained)
-    assert ("main memory" in ran.err) == cache.endswith("4") and not list(Path("out").glob(".trunk*"))
+    assert ("GB in main memory" in ran.err) == cache.endswith("4") and not list(Path("out").glob(".trunk*"))
 
 
 def test_training_with_no_cache_takes_the_same_steps(trained, street):

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from netvlad.errors import InputError, check_choice
+from netvlad.signals import Stopped
 
 Config = dict[str, Any]
 
@@ -26,7 +27,10 @@ CONFIG_FILE = "config.yaml"
 GROUPS = {name: name for name in ("data", "backbone", "recipe", "logger")} | {"val_data": "data", "test_data": "data"}
 TOP_PATHS = {"output_dir", "model", "resume", "train", "test"}
 NESTED_PATHS = {"root", "path", "database", "queries", "structs", "weights", "dir"}
-FREE_ON_RESUME = ("trainer.", "cache.", "logger", "recipe.epochs", "recipe.patience", "whitening.", "unknown_precision")
+FREE_ON_RESUME = (
+    *("trainer.", "cache.", "checkpoint_minutes", "logger", "skip_damaged"),
+    *("recipe.epochs", "recipe.patience", "whitening.", "unknown_precision"),
+)
 JOINED_FOLDER = "NETVLAD_RUN_FOLDER"  # how a parent hands its dated folder to the ranks that it starts
 
 
@@ -108,6 +112,8 @@ def _unknown_option(command: str, key: str, known: list[str]) -> str:
 def _resolve(command: str, overrides: list[str]) -> Config:
     resumed = [override for override in overrides if _key(override) == "resume" and override != "resume=null"]
     config = _resumed(str(_compose(command, resumed).resume), overrides) if resumed else _compose(command, overrides)
+    if command == "train" and not resumed and _is_requeued(config.output_dir):
+        return _resolve(command, [*overrides, _quoted(f"resume={config.output_dir}")])
     if missing := OmegaConf.missing_keys(OmegaConf.create(OmegaConf.to_container(config))):
         raise InputError(f"Give a value for {' and '.join(f'{key}=...' for key in sorted(missing))}")
     if config.get("data", {}).get("name") == "demo" and "data.root" in map(_key, overrides) and not resumed:
@@ -115,6 +121,18 @@ def _resolve(command: str, overrides: list[str]) -> Config:
     config.output_dir = config.output_dir or _dated_folder(command)
     plain: Any = OmegaConf.to_container(config, resolve=True)
     return plain
+
+
+def _is_requeued(folder: str | None) -> bool:
+    """SLURM runs a requeued job's command again as it was, and it should go on, not start anew or be refused."""
+    return (
+        int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0 and folder is not None and Path(folder, CONFIG_FILE).exists()
+    )
+
+
+def is_dated(folder: Path) -> bool:
+    """Whether this process chose the folder, for want of an output_dir."""
+    return os.environ.get(JOINED_FOLDER) == str(folder)
 
 
 def _dated_folder(command: str) -> str:
@@ -141,7 +159,7 @@ def _resumed(folder: str, overrides: list[str]) -> DictConfig:
         compared = f"{key}.name" if key in GROUPS else key
         old, new = OmegaConf.select(config, compared), OmegaConf.select(asked, compared)
         if old != new:
-            if not key.startswith(FREE_ON_RESUME) and key != "skip_damaged":
+            if not key.startswith(FREE_ON_RESUME):
                 raise InputError(
                     f"The run in {folder} has {compared}={old}, and resume cannot change it to {new}. "
                     f"To go on from its weights in a new run, use model={folder}/model.safetensors."
@@ -166,10 +184,21 @@ def _sweep(command: str, overrides: list[str]) -> None:
         varied = " ".join(override for override in job if override not in overrides)
         print(f"Job {number}: {varied}", flush=True)
         own = [*job, f"output_dir={Path(root, folder, str(number))}"]
-        if subprocess.run([sys.executable, "-m", "netvlad", command, *own], check=False).returncode:
+        if _run_job([sys.executable, "-m", "netvlad", command, *own]):
             failed.append(str(number))
     if failed:
         raise InputError(f"Of the sweep's {len(jobs)} jobs, these failed: {', '.join(failed)}.")
+
+
+def _run_job(arguments: list[str]) -> int:
+    """A signal is passed on, so that the job can save its checkpoint."""
+    with subprocess.Popen(arguments) as job:
+        try:
+            return job.wait()
+        except Stopped as stop:
+            job.terminate()
+            stop.way_on = "The sweep's later jobs have not run."
+            raise
 
 
 def _help(command: str, summary: str) -> str:

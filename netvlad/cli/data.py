@@ -12,7 +12,7 @@ from pydantic import ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 from netvlad.cli.options import Options, checked
 from netvlad.errors import InputError
 from netvlad.images.sizing import Size
-from netvlad.images.survey import decoded_size, sound_images
+from netvlad.images.survey import decoded_size, header_size, read_all, sound_images, survey
 from netvlad.places.dbstruct import read_dbstruct
 from netvlad.places.demo import make_demo
 from netvlad.places.folders import read_folders
@@ -22,6 +22,7 @@ from netvlad.places.places import Places, Split
 from netvlad.places.route import read_route
 from netvlad.places.splitting import with_roles
 from netvlad.places.table import read_table
+from netvlad.whitening import spread
 
 READERS: dict[str, Callable[..., Places]] = {
     "demo": make_demo,
@@ -33,6 +34,7 @@ READERS: dict[str, Callable[..., Places]] = {
     **{name: partial(read_dbstruct, name) for name in ("pitts30k", "pitts250k", "tokyo247", "tokyotm")},
 }
 SYNTHETIC = "The data is synthetic: a generated street, which says nothing about real photos."
+SAMPLED_IMAGES = 200
 
 
 class DataOptions(Options):
@@ -56,6 +58,15 @@ def held_out(places: Places, *preferred: str) -> Split:
     """The first of these splits that the data has, or else all of it."""
     places = with_roles(places)
     return places.split(next((name for name in preferred if name in places.split_names), "all"))
+
+
+def sampled_sizes(splits: list[Split]) -> list[Size]:
+    """The sizes of a few of the images, to plan with."""
+    for split in splits:
+        split.check_matchable()
+    paths = [path for split in splits for path in split.paths]
+    sample = [paths[row] for row in spread(len(paths), SAMPLED_IMAGES)]
+    return list(survey(header_size, sample)[0].values()) or read_all(header_size, paths)
 
 
 def readable(splits: list[Split], skip_damaged: bool, record: Path | None) -> tuple[list[Split], list[Size]]:

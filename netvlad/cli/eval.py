@@ -11,11 +11,12 @@ from pydantic import NonNegativeInt
 
 from netvlad.cli import output
 from netvlad.cli.config import Config
-from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable
-from netvlad.cli.options import BackboneOptions, Options, Seed, checked
+from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable, sampled_sizes
+from netvlad.cli.options import LARGER_DISK, BackboneOptions, Options, ScratchOptions, Seed, checked
 from netvlad.devices import pick_device
 from netvlad.errors import InputError
-from netvlad.evaluation.compare import compare, second_look
+from netvlad.evaluation.compare import Comparison
+from netvlad.evaluation.measure import second_look
 from netvlad.images.survey import DIGEST, digest, survey
 from netvlad.model import Model, load
 from netvlad.places.places import Places, Split
@@ -34,6 +35,7 @@ class EvalOptions(Options):
     rerank: NonNegativeInt
     verify: NonNegativeInt
     output_dir: Path
+    cache: ScratchOptions
     device: str
     precision: str
     seed: Seed
@@ -49,21 +51,16 @@ def run(config: Config) -> None:
     reranker = Reranker(model) if model and options.rerank else None
     split = _choose_split(read_places(options.data), options.split, model)
     split = replace(split, caveats=split.caveats + (SYNTHETIC,) * (options.data["name"] == "demo"))
+    torch.manual_seed(options.seed)
+    backbone, scratch = options.backbone, options.cache.dir or folder
+    comparison = Comparison(
+        model, options.baselines, backbone.create, device, scratch, options.precision, options.seed, backbone.pixels
+    )
+    comparison.needs(split, sampled_sizes([split])).check(device, scratch, "Ask for fewer baselines.", LARGER_DISK)
+    wandb_run = output.start_wandb(output.create_logger(config)) if options.logger["name"] == "wandb" else None
     (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
     folder.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(options.seed)
-    outcomes = compare(
-        split,
-        sizes,
-        model,
-        options.baselines,
-        options.backbone.create,
-        device,
-        options.precision,
-        max(options.rerank, options.verify),
-        options.seed,
-        options.backbone.pixels,
-    )
+    outcomes = comparison.run(split, sizes, max(options.rerank, options.verify))
     name, first = next(iter(outcomes.items()))
     looks = {name: first}
     if reranker:
@@ -71,7 +68,6 @@ def run(config: Config) -> None:
     if options.verify:
         looks[f"{name}+verify"] = second_look(first, Verifier(device, model), options.verify)
     output.set_aside(folder, [output.METRICS, output.QUERIES, output.REPORT])
-    wandb_run = output.wandb_run(output.create_logger(config)) if options.logger["name"] == "wandb" else None
     output.publish(folder, looks | outcomes, model, wandb_run)
 
 

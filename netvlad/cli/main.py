@@ -9,6 +9,7 @@ from importlib import import_module
 
 import typer
 
+from netvlad import signals
 from netvlad.cli import tools
 from netvlad.errors import InputError
 
@@ -48,15 +49,28 @@ def main(command: str | None = None) -> None:
     log.setLevel(logging.INFO)
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF, and sizes that our own limit decides on
     try:
-        if arguments and arguments[0] in EXPERIMENTS:
-            from netvlad.cli.config import configure
-
-            name, *overrides = arguments
-            if config := configure(name, overrides, EXPERIMENTS[name]):
-                import_module(f"netvlad.cli.{name}").run(config)
-        else:
-            build_app()(arguments, prog_name="netvlad")
+        with signals.handled():
+            _dispatch(arguments)
     except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except signals.Stopped as stop:
+        log.error("Stopped by %s. %s", stop.signal.name, stop.way_on)
+        sys.exit(128 + stop.signal)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which --help must not wait to import
+            raise
+        sys.exit(
+            "Error: The GPU ran out of memory. If another program took it, choose a free GPU. For training, lower "
+            "cache.device_share, or start anew with a lower recipe.batch_queries or backbone.pixels."
+        )
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments and arguments[0] in EXPERIMENTS:
+        from netvlad.cli.config import configure
+
+        name, *overrides = arguments
+        if config := configure(name, overrides, EXPERIMENTS[name]):
+            import_module(f"netvlad.cli.{name}").run(config)
+    else:
+        build_app()(arguments, prog_name="netvlad")

@@ -1,5 +1,6 @@
 """Checking config values, and turning them into the package's objects."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 Checked = TypeVar("Checked", bound=BaseModel)
 Seed = Annotated[NonNegativeInt, Field(lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
+LARGER_DISK = "Free some, or set cache.dir to a folder on a larger disk."
 
 
 def checked(kind: type[Checked], values: dict[str, Any], prefix: str = "") -> Checked:
@@ -24,6 +26,10 @@ def checked(kind: type[Checked], values: dict[str, Any], prefix: str = "") -> Ch
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class ScratchOptions(Options):
+    dir: Path | None
 
 
 class BackboneOptions(Options):

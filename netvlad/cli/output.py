@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from netvlad.errors import InputError, only_a_warning
 from netvlad.files import write_csv, write_json
 
 if TYPE_CHECKING:
@@ -49,11 +50,19 @@ def create_logger(config: dict[str, Any]) -> "Logger":
     )
 
 
-def wandb_run(logger: "Logger") -> Any:
-    """The logger's W&B run, if it has one."""
+def start_wandb(logger: "Logger") -> Any:
+    """The logger's W&B run, if it has one. It starts before the work, so that a failed login costs none."""
     from pytorch_lightning.loggers import WandbLogger
 
-    return logger.experiment if isinstance(logger, WandbLogger) else None
+    if not isinstance(logger, WandbLogger):
+        return None
+    try:
+        Path(str(logger.save_dir)).mkdir(parents=True, exist_ok=True)
+        return logger.experiment
+    except Exception as error:  # W&B fails in any number of ways
+        raise InputError(
+            f"Cannot start the W&B run: {error}\nRun wandb login, or set logger.offline=true or logger=csv."
+        ) from error
 
 
 def publish(
@@ -63,13 +72,15 @@ def publish(
     wandb_run: Any = None,
     extra: dict[str, Any] | None = None,
 ) -> None:
+    """The disk gets the results first, so that no later failure loses them."""
     from netvlad.evaluation import report, results
 
-    print(results.as_text(outcomes))
     write_json(folder / METRICS, results.as_json(outcomes) | (extra or {}))
     write_csv(folder / QUERIES, results.query_rows(outcomes))
+    print(results.as_text(outcomes))
     report.write_report(folder / REPORT, outcomes, model)
-    if wandb_run:
-        report.send_to_wandb(wandb_run, outcomes)
-        wandb_run.finish()
     log.info("Results are in %s; open %s to see the matches.", folder, REPORT)
+    if wandb_run:
+        with only_a_warning("Uploading the results to W&B"):
+            report.send_to_wandb(wandb_run, outcomes)
+            wandb_run.finish()

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from netvlad.errors import InputError, listing
+from netvlad.signals import on_a_signal_say
 
 if TYPE_CHECKING:
     from netvlad.images.sizing import Size
+    from netvlad.model import Model
     from netvlad.retrieval.map import Match
 
 
@@ -23,6 +25,7 @@ SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Leave out unreadabl
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Verify = Annotated[bool, Option("--verify", help="Check the geometry with SIFT and RANSAC.")]
 AsJson = Annotated[bool, Option("--json", help="Print a line of JSON for each image.")]
+RESUMES = "Run the same command again, and it goes on from here."
 
 
 def _gather(
@@ -40,6 +43,16 @@ def _gather(
     sizes = sound_images(decoded_size if skip_damaged else header_size, paths, skip_damaged)
     skipped = [name for row, name in enumerate(names) if row not in sizes]
     return {names[row]: paths[row] for row in sizes}, list(sizes.values()), skipped
+
+
+def _check_room(model: "Model", folder: Path, images_in_memory: int = 0, images_on_disk: int = 0) -> None:
+    """Say what that many descriptors take, where it is much, and refuse what cannot fit."""
+    from netvlad.resources import GB, Needs
+    from netvlad.retrieval.descriptors import descriptor_bytes
+
+    needs = Needs(memory=images_in_memory * descriptor_bytes(model), disk=images_on_disk * descriptor_bytes(model))
+    advice = "Take fewer images at a time, or a model with smaller descriptors."
+    needs.check(model.device, folder, advice, f"Free some, or write to a larger disk. {advice}", quiet_below=GB)
 
 
 def _check_new(output: Path, overwrite: bool) -> None:
@@ -61,12 +74,15 @@ def embed(
     images, sizes, skipped = _gather(sources, root, skip_damaged)
 
     from netvlad.devices import pick_devices
-    from netvlad.interop.embeddings import check_target, write_embeddings
+    from netvlad.interop.embeddings import check_target, finished_images, write_embeddings
     from netvlad.model import load
 
     models = [load(model_file, one, precision) for one in pick_devices(device)]
     check_target(output, models[0], images, overwrite)
-    write_embeddings(output, models, images, sizes, skipped)
+    # The finished parts and the output exist side by side at the end.
+    _check_room(models[0], output.parent, images_on_disk=2 * len(images) - finished_images(output))
+    with on_a_signal_say(RESUMES):
+        write_embeddings(output, models, images, sizes, skipped)
     print(f"Wrote {len(images):,} embeddings of {models[0].dim:,} dimensions to {output}")
 
 
@@ -117,8 +133,11 @@ def index(
 
     paths = list(images.values())
     stored = Map(output, load(model_file, device))
+    if not (compress or stored.codec):  # the map may have some of the images already
+        _check_room(stored.model, output, images_on_disk=max(len(images) - len(stored), 0))
     given = positions_in_table(positions, paths) if positions else None
-    added = stored.add(paths, list(images), given, photos, compress)
+    with on_a_signal_say(RESUMES):
+        added = stored.add(paths, list(images), given, photos, compress)
     others = "; it had the others" * (added < len(images))
     print(f"Added {added:,} of {len(images):,} images{others}. {output} holds {len(stored):,}.")
 
@@ -150,6 +169,8 @@ def search(
         raise InputError(
             f"The map has no threshold. Set one with: netvlad calibrate model={stored.store.model} data=..."
         )
+    if not stored.codec:
+        _check_room(stored.model, map_folder, images_in_memory=len(stored))
     results = stored.search(images.values(), k, verify, rerank)
     results = [[match for match in matches if match.known or not known_only] for matches in results]
     for name, matches in zip(images, results, strict=True):
@@ -196,7 +217,9 @@ def pairs(
     from netvlad.model import load
     from netvlad.retrieval.pairs import select_pairs
 
-    found = select_pairs(load(model_file, device), list(images.values()), k, verify)
+    model = load(model_file, device)
+    _check_room(model, output.parent, images_in_memory=len(images))
+    found = select_pairs(model, list(images.values()), k, verify)
     write_text(output, "".join(f"{names[first]} {names[second]}\n" for first, second in found.rows.tolist()))
     verified = f", {len(found.rows):,} verified" if verify else ""
     print(f"Pairs: {len(names) * (len(names) - 1) // 2:,} possible, {found.tried:,} tried{verified}. Wrote {output}")

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import signal
 import sys
 import warnings
 from dataclasses import replace
@@ -13,15 +12,16 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 from pydantic import NonNegativeInt
-from pytorch_lightning.utilities.exceptions import SIGTERMException
+from pytorch_lightning import Trainer
 
 from netvlad.aggregation import NetVLAD
 from netvlad.cli import output
-from netvlad.cli.config import CONFIG_FILE, Config
-from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable
-from netvlad.cli.options import BackboneOptions, Options, Share, checked
-from netvlad.errors import InputError
-from netvlad.evaluation.compare import BASELINES, compare
+from netvlad.cli.config import CONFIG_FILE, Config, is_dated
+from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable, sampled_sizes
+from netvlad.cli.options import LARGER_DISK, BackboneOptions, Options, Share, checked
+from netvlad.devices import PRECISIONS
+from netvlad.errors import InputError, only_a_warning
+from netvlad.evaluation.compare import BASELINES, Comparison
 from netvlad.evaluation.results import as_json
 from netvlad.features.backbone import Backbone
 from netvlad.files import write_json, write_text
@@ -33,9 +33,12 @@ from netvlad.places.check import quick_warnings, refuse_shared_images
 from netvlad.places.places import Places, Split
 from netvlad.places.splitting import with_roles, with_splits
 from netvlad.places.table import write_table
+from netvlad.signals import Stopped
 from netvlad.training import run as training_run
-from netvlad.training.module import CHECKPOINT_FILE, MODEL_FILE, Job
+from netvlad.training.cluster import requeue_if_asked
+from netvlad.training.job import CHECKPOINT_FILE, MODEL_FILE, Job
 from netvlad.training.settings import TrainingSettings
+from netvlad.training.trainer import create_trainer
 
 log = logging.getLogger(__name__)
 
@@ -64,46 +67,70 @@ class TrainOptions(TrainingSettings):
 
 def run(config: Config) -> None:
     options = checked(TrainOptions, config)
-    folder = options.output_dir
     _quieten_lightning()
     logger = output.create_logger(config)
-    trainer, precision = training_run.create_trainer(config["trainer"], logger)
-    first = trainer.is_global_zero  # only this rank checks, writes and speaks
-    if first:
+    trainer, precision = create_trainer(config["trainer"], logger, options.output_dir)
+    if trainer.is_global_zero:  # only this rank checks, writes and speaks
         _refuse_old_run(options)
     else:
         logging.getLogger("netvlad").setLevel(logging.ERROR)
     places, splits = _read_splits(options)
-    (train, val), sizes = readable(splits[:2], options.skip_damaged, folder / output.SKIPPED if first else None)
-    model = create_model(options, sizes)
-    job = Job(model, train, val, sizes, options, options.trainer.max_epochs, folder, not options.model)
-    training = training_run.prepare(job, resume=bool(options.resume))
-    if first:
+    job = _plan_job(options, splits, trainer, precision)
+    wandb_run = output.start_wandb(logger) if trainer.is_global_zero else None
+    training = training_run.prepare(_with_readable_images(job, options, trainer), resume=bool(options.resume))
+    if trainer.is_global_zero:
         refuse_shared_images(splits)
         for warning in [SYNTHETIC] * (options.data["name"] == "demo") + quick_warnings(places):
             log.warning("Note: %s", warning)
-        model.notes.trained_on = np.union1d(model.notes.trained_on, digests(train.paths))
-        _claim(folder, config, places)
+        job.model.notes.trained_on = np.union1d(job.model.notes.trained_on, digests(training.job.train.paths))
     try:
-        validation = training_run.run(training, trainer, precision, options.unknown_precision)
-    except SIGTERMException:
-        log.error("Stopped. Go on with: netvlad train resume=%s", shlex.quote(str(folder)))
-        sys.exit(128 + signal.SIGTERM)
-    if validation:
-        history = {"best_epoch": training.state.best_epoch, "epochs": training.state.history}
-        extra = {"validation": validation.summary(), "training": history}
-        write_json(folder / output.METRICS, as_json({model.method: validation}) | extra)  # in case the test fails
-        _test(options, model, splits[-1], precision, output.wandb_run(logger), extra)
+        if trainer.is_global_zero:
+            _claim(job.folder, config, places)
+        if validation := training_run.run(training, trainer, precision, options.unknown_precision):
+            history = {"best_epoch": training.state.best_epoch, "epochs": training.state.history}
+            extra = {"validation": validation.summary(), "training": history}
+            write_json(job.folder / output.METRICS, as_json({job.model.method: validation}) | extra)  # before the test
+            _test(options, job, splits[-1], precision, wandb_run, extra)
+    except Stopped as stop:
+        if not trainer.is_global_zero:
+            sys.exit(0)  # after a failed rank, a launcher would kill the first one before it has spoken
+        stop.way_on = f"Go on with: netvlad train resume={shlex.quote(str(job.folder))}"
+        if not is_dated(job.folder):  # a requeued job would make itself another folder
+            requeue_if_asked(stop.signal)
+        raise
 
 
-def _test(options: TrainOptions, model: Model, split: Split, precision: str, wandb_run: Any, extra: Config) -> None:
-    folder, demo = options.output_dir, options.data["name"] == "demo"
+def _plan_job(options: TrainOptions, splits: list[Split], trainer: Trainer, precision: str) -> Job:
+    """The job as a sample of the images shows it. What cannot fit is refused before they are all read."""
+    train, val, *test = splits
+    sizes = sampled_sizes([train, val])
+    model = create_model(options, sizes)
+    job = Job(model, train, val, sizes, options, options.trainer.max_epochs, options.output_dir, not options.model)
+    if trainer.is_global_zero:
+        less_memory = "Lower recipe.batch_queries, recipe.clusters or backbone.pixels, or train fewer layers."
+        needs = job.needs(PRECISIONS[precision], *test)
+        needs.check(trainer.strategy.root_device, job.scratch, less_memory, LARGER_DISK)
+    return job
+
+
+def _with_readable_images(job: Job, options: TrainOptions, trainer: Trainer) -> Job:
+    record = job.folder / output.SKIPPED if trainer.is_global_zero else None
+    (train, val), sizes = readable([job.train, job.val], options.skip_damaged, record)
+    if job.from_scratch:
+        job.model.sizing = sizing_for(job.model.features, sizes, options.backbone.pixels)
+    return replace(job, train=train, val=val, sizes=sizes)
+
+
+def _test(options: TrainOptions, job: Job, split: Split, precision: str, wandb_run: Any, extra: Config) -> None:
+    folder, model, demo = job.folder, job.model, options.data["name"] == "demo"
     if wandb_run:
-        wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
+        with only_a_warning("Uploading the model to W&B"):
+            wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
     (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
     split = replace(split, caveats=split.caveats + (SYNTHETIC,) * demo)
-    outcomes = compare(split, sizes, model, BASELINES if demo else [], options.backbone.create, model.device, precision)
-    output.publish(folder, outcomes, model, wandb_run, extra)
+    baselines = BASELINES if demo else []
+    comparison = Comparison(model, baselines, options.backbone.create, model.device, job.scratch, precision)
+    output.publish(folder, comparison.run(split, sizes), model, wandb_run, extra)
     if demo:
         print(_next_steps(folder, Path(options.data["root"])))
 

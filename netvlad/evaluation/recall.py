@@ -6,31 +6,52 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
-from netvlad.model import Encoded, take
 from netvlad.places.places import Split
-from netvlad.retrieval.ranking import Index, Ranking
+from netvlad.resources import Needs, free_memory
+from netvlad.retrieval.descriptors import SHARD_BYTES, Descriptors
+from netvlad.retrieval.index import search_by_shards
+from netvlad.retrieval.ranking import Ranking
 from netvlad.work import progress
 
 RANKS = (1, 5, 10, 20)
-RANKED_AT_ONCE = 2**16  # queries times results
+RANKED_AT_ONCE = 2**18  # queries times results
+GPU_QUERY_BYTES = 2**30  # each batch of queries reads the whole database, which takes a GPU longer than scoring it
 Z95 = 1.959964
 
 
-def rank(split: Split, index: Index, queries: Encoded, k: int = RANKS[-1]) -> Ranking:
+def by_role(split: Split, descriptors: Descriptors) -> tuple[Descriptors, Descriptors]:
+    """The database's and the queries', from those of `split.paths`."""
+    count = len(split.database)
+    return descriptors.subset(slice(count)), descriptors.subset(slice(count, None))
+
+
+def rank(
+    split: Split, database: Descriptors, queries: Descriptors, device: torch.device, k: int = RANKS[-1]
+) -> Ranking:
     """The first `k` results that the split's rules allow. Queries left short are searched again, deeper."""
-    ranking = Ranking.empty(len(queries), k)
+    search, ranking = search_by_shards(database, device), Ranking.empty(len(queries), k)
+    on_gpu = device.type == "cuda" and not queries.is_sparse
+    held = queries.rows_in(min(GPU_QUERY_BYTES, free_memory(device) // 4) if on_gpu else SHARD_BYTES)
     short, depth = np.arange(len(queries)), k
     with progress("Searching", len(queries), "query") as bar:
         while len(short):
-            again = []
-            for rows in np.array_split(short, min(len(short) * depth // RANKED_AT_ONCE + 1, len(short))):
-                found = index.search(take(queries, rows), depth)
+            again, at_once = [], min(held, max(RANKED_AT_ONCE // depth, 1))
+            for rows in np.array_split(short, math.ceil(len(short) / at_once)):
+                found = search(queries[rows], depth)
                 ranking.ids[rows], ranking.scores[rows] = found.keep(_allowed(split, rows, found.ids), k)
                 again.append(rows[(ranking.ids[rows, -1] < 0) & (found.ids[:, -1] >= 0)])
                 bar.update(len(rows) - len(again[-1]))
             short, depth = np.concatenate(again), depth * 8
     return ranking
+
+
+def ranking_needs(split: Split, database_bytes: float, query_bytes: float) -> Needs:
+    """What storing and ranking a split takes, given the size of one descriptor of each role."""
+    database, queries = len(split.database) * database_bytes, len(split.queries) * query_bytes
+    held = 2 * min(database, SHARD_BYTES) + min(queries, SHARD_BYTES)
+    return Needs(compute=held, memory=held, disk=database + queries)
 
 
 def _allowed(split: Split, queries: np.ndarray, ids: np.ndarray) -> np.ndarray:

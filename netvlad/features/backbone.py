@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from netvlad.devices import true_float32
 from netvlad.errors import check_choice
 from netvlad.features.local import Extractor, LocalFeatures, cell_centres
 from netvlad.features.stages import STAGES
@@ -103,7 +105,8 @@ class Backbone(Extractor):
         mixed = self.compute_dtype != torch.float32
         x = x.to(self.compute_dtype) if x.ndim == 4 else x
         x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x
-        with torch.autocast(x.device.type, self.compute_dtype if mixed else None, enabled=mixed):
+        autocast = torch.autocast(x.device.type, self.compute_dtype if mixed else None, enabled=mixed)
+        with autocast, true_float32() if x.is_cuda and not mixed else nullcontext():
             for stage in stages:
                 x = stage(x)
         return x.permute(0, 2, 3, 1) if x.ndim == 4 else x

@@ -40,7 +40,8 @@ class Conv(Affine):
 
 
 def _fusable(x: Tensor) -> bool:
-    return x.is_cuda and not torch.is_grad_enabled() and torch.backends.cudnn.enabled
+    has_cudnn = x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip  # ROCm's devices say cuda too
+    return has_cudnn and not torch.is_grad_enabled()
 
 
 def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:

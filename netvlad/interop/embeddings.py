@@ -47,7 +47,7 @@ def write_embeddings(
 
     Finished parts wait in a hidden folder beside `path` until all are done.
     """
-    folder, model, paths = path.with_name(f".{path.name}.parts"), models[0], list(images.values())
+    folder, model, paths = _parts_folder(path), models[0], list(images.values())
     bounds = [len(paths) * worker // len(models) for worker in range(len(models) + 1)]
 
     def embed_share(worker: int) -> list[Path]:
@@ -64,6 +64,16 @@ def write_embeddings(
         else:
             _write_npz(scratch, model, list(images), skipped, parts)
     shutil.rmtree(folder)
+
+
+def finished_images(path: Path) -> int:
+    """How many images an earlier, stopped run for `path` has left on disk."""
+    files = _parts_folder(path).glob("*/[0-9]*.safetensors")
+    return sum(open_arrays(file, "part", PART_VERSION)[0]["images"] for file in files)
+
+
+def _parts_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.parts")
 
 
 def _stamp(model: Model, paths: Sequence[str]) -> str:

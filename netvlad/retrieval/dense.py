@@ -1,18 +1,20 @@
-"""Search among dense descriptors through FAISS: exact, or compressed."""
+"""Search among dense descriptors: exact, or compressed."""
 
 import math
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 import faiss
 import numpy as np
 import torch
+from torch import Tensor
 
 from netvlad.errors import InputError
+from netvlad.resources import GB, free_memory
 from netvlad.retrieval.ranking import Index, Ranking
 
-GPU_MAX_K = 2048  # FAISS's limit for selection on a GPU
-GPU_TILE_BYTES = 2**29  # each for scratch space, queries and database, so that torch keeps the rest
+GPU_TILE_BYTES = 2**28  # each for the vectors and for the scores of one matrix product
+GPU_RESERVE = 6 * GB  # the most that a map leaves free for embedding and matching
 SMALL_BLOCK = 1024
 
 CODE_BYTES = 224
@@ -21,52 +23,64 @@ MIN_TRAINING = 2000
 MAX_TRAINING = 50_000
 
 
-@cache
-def _gpu_resources() -> Any:
-    resources = faiss.StandardGpuResources()
-    resources.setTempMemory(GPU_TILE_BYTES)
-    return resources
-
-
 class DenseIndex:
-    """Exact cosine search, on the GPU if `device` is one and FAISS was built for it."""
+    """Exact cosine search. A GPU keeps as many of the vectors as it has room for; the rest visit it at each search."""
 
     def __init__(self, device: torch.device) -> None:
-        self.gpu = (device.index or 0) if device.type == "cuda" and faiss.get_num_gpus() else None
-        self.blocks: list[np.ndarray] = []
+        self.device = device
+        self.blocks: list[Tensor] = []
+        free = free_memory(device) if device.type == "cuda" else 0
+        self.room = free - min(free // 2, GPU_RESERVE)
 
     def __len__(self) -> int:
         return sum(map(len, self.blocks))
 
     def add(self, vectors: np.ndarray) -> None:
-        """Large arrays are kept, not copied."""
-        while self.blocks and len(self.blocks[-1]) <= len(vectors) < SMALL_BLOCK:
-            vectors = np.concatenate([self.blocks.pop(), vectors])
-        self.blocks.append(vectors)
+        """On a CPU, large arrays (n, d) are kept, not copied."""
+        block = torch.from_numpy(vectors)
+        if 0 < block.nbytes <= self.room:
+            block, self.room = block.to(self.device), self.room - block.nbytes
+        while self.blocks and _worth_joining(self.blocks[-1], block):
+            block = torch.cat([self.blocks.pop(), block])
+        self.blocks.append(block)
 
     def search(self, queries: np.ndarray, k: int) -> Ranking:
-        best, start = Ranking.empty(len(queries), k), 0
-        for block in self.blocks:
-            scores, ids = self._nearest(queries, block, min(k, len(block)))
-            both = Ranking(np.hstack([best.ids, ids + start]), np.hstack([best.scores, scores]))
-            best = both.take(np.argsort(-both.scores, axis=1, kind="stable")[:, :k])
-            start += len(block)
-        return best.keep(best.scores != 0, k)  # an image with no features matches nothing
+        return search_blocks(queries, self.blocks, k, self.device)
 
-    def _nearest(self, queries: np.ndarray, block: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        if self.gpu is None or k > GPU_MAX_K:
-            return faiss.knn(queries, block, k, metric=faiss.METRIC_INNER_PRODUCT)
-        torch.cuda.empty_cache()
-        return faiss.knn_gpu(
-            _gpu_resources(),
-            queries,
-            block,
-            k,
-            metric=faiss.METRIC_INNER_PRODUCT,
-            device=self.gpu,
-            vectorsMemoryLimit=GPU_TILE_BYTES,
-            queriesMemoryLimit=GPU_TILE_BYTES,
-        )
+
+def _worth_joining(earlier: Tensor, block: Tensor) -> bool:
+    """Each block costs a search some calls. Joining only those of like size copies a vector few times."""
+    small = block.nbytes < GPU_TILE_BYTES // 2 if block.is_cuda else len(block) < SMALL_BLOCK
+    return small and len(earlier) <= len(block) and earlier.device == block.device
+
+
+def search_blocks(queries: np.ndarray, blocks: Iterable[Tensor], k: int, device: torch.device) -> Ranking:
+    """The `k` best matches of queries (Q, d), among vectors that come in blocks (n, d)."""
+    best = _search_on_cpu(queries, blocks, k) if device.type == "cpu" else _search_on_gpu(queries, blocks, k, device)
+    return best.keep(best.scores != 0, k)  # an image with no features matches nothing
+
+
+def _search_on_cpu(queries: np.ndarray, blocks: Iterable[Tensor], k: int) -> Ranking:
+    best, start = Ranking.empty(len(queries), k), 0
+    for block in blocks:
+        scores, ids = faiss.knn(queries, block.numpy(), min(k, len(block)), metric=faiss.METRIC_INNER_PRODUCT)
+        best = best.merge(Ranking(ids, scores), start)
+        start += len(block)
+    return best
+
+
+def _search_on_gpu(queries: np.ndarray, blocks: Iterable[Tensor], k: int, device: torch.device) -> Ranking:
+    """Torch's own product shares the model's memory pool and CUDA version, which FAISS's GPU build does not."""
+    asked = torch.from_numpy(queries).to(device)
+    scores = torch.full((len(asked), k), -torch.inf, device=device)
+    ids, start = torch.full_like(scores, -1, dtype=torch.int64), 0
+    for block in blocks:
+        for tile in block.split(max(GPU_TILE_BYTES // (4 * max(asked.shape)), 1)):
+            found = (asked @ tile.to(device).T).topk(min(k, len(tile)))
+            scores, order = torch.cat([scores, found.values], 1).topk(k)
+            ids = torch.cat([ids, found.indices + start], 1).gather(1, order)
+            start += len(tile)
+    return Ranking(ids.cpu().numpy(), scores.cpu().numpy())
 
 
 class Codec:

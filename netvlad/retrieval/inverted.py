@@ -15,18 +15,25 @@ MATCH_WEIGHTS = ((1 - 2 * np.arange(MAX_HAMMING + 1) / SIGNATURE_BITS) ** SELECT
 RECENT_SHARE = 0.02
 
 
+def inverse_frequencies(frequencies: np.ndarray, images: int) -> np.ndarray:
+    """The idf of words that so many of `images` images have."""
+    # The extra image keeps a word that every image has from weighing nothing.
+    return np.log((images + 1) / np.maximum(frequencies, 1)).astype(np.float32)
+
+
 class InvertedFile:
     """For each word, the images that have it, each with its count or its signature.
 
     Idf is renewed whenever the images have grown by 2%. Until then new ones wait in a small second
     file, so that adding frames one by one does not rebuild the large one each time.
+    One shard of a larger database is given that database's `idf`, and keeps it.
     """
 
-    def __init__(self, words: int) -> None:
-        self.words = words
+    def __init__(self, words: int, idf: np.ndarray | None = None) -> None:
+        self.words, self.is_shard = words, idf is not None
         self.settled: csr_array | None = None  # (words, images)
         self.recent: list[Bag] = []
-        self.idf = np.zeros(words, np.float32)
+        self.idf = np.zeros(words, np.float32) if idf is None else idf
         self.inverse_norms = np.zeros(0, np.float32)
 
     def __len__(self) -> int:
@@ -57,9 +64,8 @@ class InvertedFile:
         if len(self.recent) > RECENT_SHARE * len(self.inverse_norms):
             recent, self.recent = self._invert(self.recent), []
             self.settled = recent if self.settled is None else hstack([self.settled, recent], format="csr")
-            # The extra image keeps a word that every image has from weighing nothing.
-            frequencies = np.maximum(np.diff(self.settled.indptr), 1)
-            self.idf = np.log((self.settled.shape[1] + 1) / frequencies).astype(np.float32)
+            if not self.is_shard:
+                self.idf = inverse_frequencies(np.diff(self.settled.indptr), self.settled.shape[1])
             self.inverse_norms = self._inverse_norms(self.settled)
         if self.settled is not None:
             files.append((self.settled, self.inverse_norms))

@@ -1,5 +1,6 @@
 """What every index takes and gives."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +23,15 @@ class Ranking(NamedTuple):
         """The first `k` entries of each row that the mask `wanted` allows."""
         masked = Ranking(np.where(wanted, self.ids, -1), np.where(wanted, self.scores, -np.inf))
         return masked.take(np.argsort(masked.ids < 0, axis=1, kind="stable")[:, :k])
+
+    def merge(self, other: "Ranking", first_id: int) -> "Ranking":
+        """The best of both, as deep as this one. The ids of `other` count from `first_id`."""
+        ids = np.where(other.ids < 0, -1, other.ids + first_id)
+        both = Ranking(np.hstack([self.ids, ids]), np.hstack([self.scores, other.scores]))
+        return both.take(np.argsort(-both.scores, axis=1, kind="stable")[:, : self.ids.shape[1]])
+
+
+Search = Callable[[Any, int], Ranking]  # from queries and a depth k
 
 
 class Index(Protocol):

@@ -1,9 +1,8 @@
 """The frozen trunk's output for every image, computed once and kept in 16 bits."""
 
 import logging
-import shutil
+import secrets
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +11,18 @@ from torch import Tensor
 
 from netvlad.features.backbone import Backbone
 from netvlad.features.local import LocalFeatures, cell_centres
-from netvlad.images.batches import map_batches
+from netvlad.images.batches import batch_size, map_batches
 from netvlad.images.decode import decode
 from netvlad.images.sizing import Size, Sizing
+from netvlad.resources import CPU, GB, Needs, free_disk, free_memory
+from netvlad.scratch import ScratchFile
 from netvlad.training import ranks
 from netvlad.training.settings import CacheSettings
 from netvlad.work import in_threads
 
 log = logging.getLogger(__name__)
 
-GB = 10**9
+USABLE = 0.9  # of the memory and disk that are free
 
 
 class TrunkCache:
@@ -35,65 +36,65 @@ class TrunkCache:
     ) -> None:
         self.backbone, self.sizing, self.paths, self.device = backbone, sizing, paths, device
         self.sizes = [sizing(size) for size in sizes]
-        probes = {
-            size: self._trunk(torch.zeros(1, size[1], size[0], 3, dtype=torch.uint8, device=device))
-            for size in set(self.sizes)
-        }
-        self.shapes = {size: probe.shape[1:] for size, probe in probes.items()}
-        self.positions = {(w, h): cell_centres(h // backbone.stride, w // backbone.stride, device) for w, h in probes}
-        self.dtype = probes[self.sizes[0]].dtype
+        self.shapes: dict[Size, torch.Size] = {}
+        for width, height in set(self.sizes):
+            probe = self._trunk(torch.zeros(1, height, width, 3, dtype=torch.uint8, device=device))
+            self.shapes[width, height], self.dtype = probe.shape[1:], probe.dtype
+        stride = backbone.stride
+        self.positions = {(w, h): cell_centres(h // stride, w // stride, device) for w, h in self.shapes}
         self.offsets: list[int] = np.cumsum([0, *(self.shapes[size].numel() for size in self.sizes)]).tolist()
         self.bytes = self.offsets[-1] * self.dtype.itemsize
+        self.trunk_batch = batch_size(sizing, device)
         self.buffer: Tensor | None = None
-        self.file: Path | None = None
+        self.file: ScratchFile | None = None
 
     def _trunk(self, pixels: Tensor) -> Tensor:
         hidden = self.backbone.trunk(pixels)
         half = torch.bfloat16 if self.backbone.compute_dtype == torch.bfloat16 else torch.float16
         return hidden.to(half) if hidden.is_floating_point() else hidden
 
-    def fill(self, settings: CacheSettings, file: Path, local_rank: int = 0, local_ranks: int = 1) -> None:
-        """The ranks of a node fill one file between them, since mining reaches every image."""
+    def fill(self, settings: CacheSettings, folder: Path, reserved: Needs, local_rank: int = 0, nodes: int = 1) -> None:
+        """Take the room that `settings` allow, once the rest of the run has what is `reserved` for it.
+
+        The ranks of a node fill one file in `folder` between them, since mining reaches every image.
+        """
         if not settings.enabled:
             return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if local_rank == 0:
-            file.unlink(missing_ok=True)  # left by a run that was killed
-        ranks.wait_for_all()
-        free = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
-        on_device = self.bytes <= settings.device_share * free
-        on_disk = self.bytes <= min(settings.disk_gb * GB, 0.9 * shutil.disk_usage(file.parent).free)
-        if ranks.world() > 1:  # all must choose alike
-            on_disk = bool(ranks.average(torch.tensor(float(on_disk), device=self.device)) == 1)
-        if ranks.world() == 1 and (on_device or self.bytes <= settings.memory_gb * GB):
-            self.buffer = torch.empty(self.offsets[-1], dtype=self.dtype, device=self.device if on_device else "cpu")
+        free = free_memory(self.device) if self.device.type == "cuda" else 0
+        on_device = self.bytes <= min(settings.device_share * free, USABLE * free - reserved.compute)
+        memory = min(settings.memory_gb * GB, USABLE * free_memory(CPU) - reserved.main_memory(self.device))
+        disk = min(settings.disk_gb * GB, USABLE * free_disk(folder) - reserved.disk)
+        if ranks.world() == 1 and (on_device or self.bytes <= memory):
+            self.buffer = torch.empty(self.offsets[-1], dtype=self.dtype, device=self.device if on_device else CPU)
             log.info("Trunk cache: %.3g GB in %s memory", self.bytes / GB, "GPU" if on_device else "main")
-        elif on_disk:
-            self.file = file
-            file.touch()
-            log.info("Trunk cache: %.3g GB in %s", self.bytes / GB, file)
+        elif not ranks.largest(int(self.bytes > disk)):  # all must choose alike
+            self.file = _shared_file(folder, ranks.rank() - local_rank)
+            log.info("Trunk cache: %.3g GB on disk in %s", self.bytes / GB, folder)
         else:
-            log.warning("The trunk cache needs %.1f GB, over its budget. Training will be slower.", self.bytes / GB)
+            log.warning(
+                "The trunk cache needs %.1f GB, over its budget of %.1f GB on disk. Training will be slower.",
+                *(max(size, 0) / GB for size in (self.bytes, disk)),
+            )
             return
-        rows = range(local_rank, len(self.paths), local_ranks)
-        windows = map_batches(self._trunk, [self.paths[row] for row in rows], self.sizing, self.device, label="Caching")
-        for row, hidden in zip(rows, chain.from_iterable(windows), strict=True):
-            self._write(row, hidden.flatten())
-        ranks.wait_for_all()
+        self._compute(local_rank, ranks.world() // nodes)
         if self.file and on_device:
             buffer = torch.empty(self.offsets[-1], dtype=self.dtype, device=self.device)
             for row in range(len(self.paths)):
                 buffer[self.offsets[row] : self.offsets[row + 1]] = self.read([row]).flatten()
             self.buffer = buffer
 
-    def _write(self, row: int, values: Tensor) -> None:
-        if self.buffer is not None:
-            self.buffer[self.offsets[row] : self.offsets[row + 1]] = values
-        elif self.file:
-            # Plain reads and writes leave the pages to the system's cache; a memory map would count them as ours.
-            with self.file.open("r+b") as file:
-                file.seek(self.offsets[row] * self.dtype.itemsize)
-                file.write(values.cpu().view(torch.uint8).numpy().data)
+    def _compute(self, share: int, shares: int) -> None:
+        """Shares are equally long, so that the ranks keep step. The last ones overlap a little."""
+        each = -(-len(self.paths) // shares)
+        row = min(share * each, len(self.paths) - each)
+        for window in map_batches(self._trunk, self.paths[row : row + each], self.sizing, self.device, label="Caching"):
+            values, start = torch.cat([hidden.flatten() for hidden in window]), self.offsets[row]
+            if self.buffer is not None:
+                self.buffer[start : start + len(values)] = values
+            elif self.file:
+                self.file.write(start * self.dtype.itemsize, values.cpu().view(torch.uint8).numpy())
+            row += len(window)
+            ranks.stop_together()
 
     def read(self, rows: Sequence[int]) -> Tensor:
         """A batch of images of one size, for `features` once it is on the device. Safe to call from a thread."""
@@ -103,17 +104,16 @@ class TrunkCache:
         if self.file is None:
             decoded = in_threads(lambda row: decode(self.paths[row], self.sizing), rows)
             return torch.from_numpy(np.stack(list(decoded)))
-        batch = torch.empty(len(rows), *shape, dtype=self.dtype)
-        with self.file.open("rb") as file:
-            for row, target in zip(rows, batch.view(torch.uint8).numpy(), strict=True):
-                file.seek(self.offsets[row] * self.dtype.itemsize)
-                file.readinto(target)
+        batch = torch.empty(len(rows), *shape, dtype=self.dtype, pin_memory=self.device.type == "cuda")
+        for row, target in zip(rows, batch.view(torch.uint8).numpy(), strict=True):
+            self.file.read_into(target, self.offsets[row] * self.dtype.itemsize)
         return batch
 
     def features(self, batch: Tensor, size: Size) -> LocalFeatures:
         """What the backbone's top makes of a batch."""
-        hidden = self._trunk(batch) if self.buffer is None and self.file is None else batch
-        return LocalFeatures(self.backbone.top(hidden), self.positions[size])
+        if self.buffer is None and self.file is None:  # the trunk takes far more memory an image than the top
+            batch = torch.cat([self._trunk(pixels) for pixels in batch.split(self.trunk_batch)])
+        return LocalFeatures(self.backbone.top(batch), self.positions[size])
 
     @property
     def on_gpu(self) -> bool:
@@ -122,4 +122,15 @@ class TrunkCache:
     def close(self) -> None:
         self.buffer = None
         if self.file:
-            self.file.unlink(missing_ok=True)
+            self.file.close()
+
+
+def _shared_file(folder: Path, first_of_node: int) -> ScratchFile:
+    """One file for all ranks of a node. It has a name only until they have opened it."""
+    name = f".trunk-cache-{ranks.largest(secrets.randbits(62)):x}-{first_of_node}"
+    try:
+        file = ScratchFile(folder, name)
+        ranks.wait_for_all()
+    finally:
+        (folder / name).unlink(missing_ok=True)
+    return file

@@ -3,7 +3,8 @@
 Images are numbered as in `Split.paths`: the database, then the queries.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,15 @@ from netvlad.training import ranks
 from netvlad.training.settings import Recipe
 
 POSITIVE_SHARE = 0.4  # of the radius by default: the paper's 10 m of 25
-POOL = 20_000  # database images searched for negatives in one round, where the recipe samples none itself
+WHOLE_DATABASE = 20_000  # up to this many images, each round searches them all; beyond, a subset
+SAMPLED_NEGATIVES = 1000  # the fewest in a subset, and the MSLS authors' number
+FACING_POSITIVES = 3  # of each query in a subset, where headings vouch for them all
+NEIGHBOURHOOD = 8  # the side of the squares whose queries share a round, in negative radii
+MAX_QUERIES, MAX_SCORES = 5000, 2**28  # on the device at once; a larger round is mined in parts
 SCORES_AT_ONCE = 2**24
 NONE = -1
+
+Embed = Callable[[np.ndarray], Iterable[Tensor]]  # from image numbers to their descriptors (n, d), in chunks
 
 
 class Plan(NamedTuple):
@@ -58,7 +65,21 @@ def potential_positives(split: Split, recipe: Recipe) -> csr_array:
     return csr_array((np.ones(allowed.sum(), bool), (queries[allowed], database[allowed])), shape=shape)
 
 
+def mining_bytes(split: Split, recipe: Recipe, descriptor_bytes: int) -> int:
+    """About the most that mining holds on the device: the queries, their scores, and the masks of some."""
+    largest_round = MAX_QUERIES if recipe.halve_every else min(recipe.refresh_queries, MAX_QUERIES)
+    queries = min(len(split.queries), largest_round)
+    scores = min(queries * len(split.database), MAX_SCORES)
+    return queries * descriptor_bytes + 4 * scores + 32 * min(scores, SCORES_AT_ONCE)
+
+
 class Miner:
+    """A database too large to embed for each round is mined in subsets, as the authors of MSLS do.
+
+    A subset is the round's potential positives and a random sample. Unless the recipe draws candidates as the
+    paper does, a round takes whole neighbourhoods, whose queries share their positives.
+    """
+
     def __init__(self, split: Split, recipe: Recipe) -> None:
         self.split, self.recipe, self.first_query = split, recipe, len(split.database)
         self.positives = potential_positives(split, recipe)
@@ -66,6 +87,9 @@ class Miner:
         self.far = recipe.negative_radius or max(split.radius, recipe.positive_radius or 0)
         self.positions = np.concatenate([split.database.positions, split.queries.positions])
         self.remembered = np.full((len(split.queries), recipe.negatives), NONE)  # last time's hardest
+        self.in_subsets = self.first_query > WHOLE_DATABASE
+        headings = split.queries.headings, split.database.headings
+        self.facing = bool(recipe.max_heading_gap) and all(h is not None and np.isfinite(h).all() for h in headings)
         near = split.database.tree.query_ball_point(split.queries.positions, self.far, return_length=True)
         if (near == len(split.database)).all():
             raise InputError(
@@ -73,33 +97,66 @@ class Miner:
                 "negative. Add other places, or lower data.radius."
             )
 
-    def mine(
-        self, queries: np.ndarray, embed: Callable[[np.ndarray], Tensor], random: np.random.Generator
-    ) -> np.ndarray:
+    def epoch_steps(self, world: int) -> int:
+        """The steps of an epoch on `world` ranks."""
+        return math.ceil(len(self.queries) / self.recipe.batch_queries / world)
+
+    def rounds(self, world: int, refresh: int, random: np.random.Generator) -> list[np.ndarray]:
+        """An epoch's queries in even rounds of about `refresh`, each (steps, ranks, queries a batch)."""
+        order = random.permutation(self.queries)
+        by_neighbourhood = self.in_subsets and not self.recipe.candidates
+        if by_neighbourhood:
+            squares = self.split.queries.positions[order] // (NEIGHBOURHOOD * self.far)
+            square = np.unique(squares, axis=0, return_inverse=True)[1].ravel()
+            order = order[np.argsort(random.permutation(square.max() + 1)[square], kind="stable")]
+        steps = np.resize(order, (self.epoch_steps(world), world, min(self.recipe.batch_queries, len(order))))
+        rounds = np.array_split(steps, min(math.ceil(steps.size / refresh), len(steps)))
+        if by_neighbourhood:  # a batch needs queries far from each other
+            return [random.permutation(queries.ravel()).reshape(queries.shape) for queries in rounds]
+        return rounds
+
+    def mine(self, queries: np.ndarray, embed: Embed, random: np.random.Generator) -> np.ndarray:
         """For each query: its best positive, then its hardest negatives, padded with `NONE`."""
-        pool = np.arange(self.first_query)
-        if len(pool) > POOL and not self.recipe.candidates:
-            pool = random.choice(pool, POOL, replace=False)
-        remembered = self.remembered[queries]
-        pool = np.unique(np.concatenate([pool, self.positives[queries].indices, remembered[remembered != NONE]]))
-        descriptors = embed(np.concatenate([pool, self.first_query + queries]))
-        draws = torch.Generator(descriptors.device).manual_seed(int(random.integers(2**31)) + ranks.rank())
-
-        def choose(places: np.ndarray) -> Tensor:
-            chosen = []
-            for part in np.array_split(places, len(places) * len(pool) // SCORES_AT_ONCE + 1):
-                scores = descriptors[len(pool) + torch.from_numpy(part)] @ descriptors[: len(pool)].T
-                chosen.append(self._choose(queries[part], pool, scores.float(), draws))
-            return torch.cat(chosen)
-
-        chosen = ranks.share(choose, np.arange(len(queries))).cpu().numpy()
-        images = np.where(chosen[..., 0] == NONE, NONE, pool[chosen[..., 0]])
+        images, violates = self._hardest(queries, embed, random)
         self.remembered[queries] = images[:, 1:]
         # In a shared batch even an easy negative is one more image for the other anchors.
-        return images if self.recipe.share_batch else np.where(chosen[..., 1], images, NONE)
+        return images if self.recipe.share_batch else np.where(violates, images, NONE)
 
-    def _choose(self, queries: np.ndarray, pool: np.ndarray, scores: Tensor, draws: torch.Generator) -> Tensor:
-        """(Q, 1 + negatives, 2): a place in the pool, and whether that image is within the margin."""
+    def _hardest(self, queries: np.ndarray, embed: Embed, random: np.random.Generator) -> np.ndarray:
+        """(2, Q, 1 + negatives): the images chosen, and whether each is within the margin."""
+        positives, sample = self._subset(queries, random)
+        remembered = self.remembered[queries if self.recipe.candidates else []]
+        pool = np.unique(np.concatenate([sample, positives.indices, remembered[remembered != NONE]]))
+        if len(queries) > MAX_QUERIES or (len(queries) > 1 and len(queries) * len(pool) > MAX_SCORES):
+            return np.concatenate([self._hardest(half, embed, random) for half in np.array_split(queries, 2)], 1)
+        scores = _scores(list(embed(self.first_query + queries)), embed(pool), len(pool))
+        draws = torch.Generator(scores.device).manual_seed(int(random.integers(2**31)))
+        sampled, step, parts = np.isin(pool, sample), max(SCORES_AT_ONCE // len(pool), 1), []
+        for rows in (slice(start, start + step) for start in range(0, len(queries), step)):
+            parts.append(self._choose(queries[rows], pool, positives[rows], sampled, scores[rows].float(), draws))
+        places, violates = ranks.copy_from_first(torch.cat(parts, 1)).cpu().numpy()
+        return np.stack([np.where(places == NONE, NONE, pool[places]), violates])
+
+    def _subset(self, queries: np.ndarray, random: np.random.Generator) -> tuple[csr_array, np.ndarray]:
+        """The positives (Q, database) to choose among, and the sample that negatives are drawn from."""
+        positives = self.positives[queries]
+        if not self.in_subsets:
+            return positives, np.arange(self.first_query)
+        if self.facing:
+            positives = _keep_first(positives, random.random(self.first_query), FACING_POSITIVES)
+        count = max(SAMPLED_NEGATIVES, len(queries) * self.recipe.negatives // 4, 2 * (self.recipe.candidates or 0))
+        return positives, random.choice(self.first_query, min(count, self.first_query), replace=False)
+
+    def _choose(
+        self,
+        queries: np.ndarray,
+        pool: np.ndarray,
+        positives: csr_array,
+        sampled: np.ndarray,
+        scores: Tensor,
+        draws: torch.Generator,
+    ) -> Tensor:
+        """(2, Q, 1 + negatives): places in the pool, and whether each of those images is within the margin."""
 
         def on_device(array: np.ndarray) -> Tensor:
             return send(torch.from_numpy(array), scores.device)
@@ -113,13 +170,14 @@ class Miner:
         negative = torch.cdist(here, there, compute_mode="donot_use_mm_for_euclid_dist") > self.far
         if self.recipe.candidates:
             lots = torch.rand(scores.shape, generator=draws, device=scores.device)
-            drawn = lots >= best(lots, negative, self.recipe.candidates)[0][:, -1:]
+            eligible = negative & on_device(sampled)
+            drawn = eligible & (lots >= best(lots, eligible, self.recipe.candidates)[0][:, -1:])
             negative &= drawn | (on_device(self.remembered[queries])[:, :, None] == on_device(pool)).any(1)
-        positive, scores = on_device(self.positives[queries][:, pool].toarray()), scores.nan_to_num()
+        positive, scores = on_device(positives[:, pool].toarray()), scores.nan_to_num()
         found = best(scores, positive, 1), best(scores, negative, self.recipe.negatives)
         values, places = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
         violates = 2 * (values - values[:, :1]) + self.recipe.margin > 0
-        return torch.stack([places.masked_fill(values.isinf(), NONE), violates.long()], 2)
+        return torch.stack([places.masked_fill(values.isinf(), NONE), violates.long()])
 
     def plan(self, queries: np.ndarray, mined: np.ndarray) -> Plan:
         """Each image is embedded once, however many tuples it is in."""
@@ -133,3 +191,20 @@ class Miner:
         anchors, positives = np.concatenate([anchors, positives]), np.concatenate([positives, anchors])
         far = cdist(self.positions[images[anchors]], self.positions[images]) > self.far
         return Plan(images, anchors, positives, far)
+
+
+def _scores(queries: list[Tensor], pool: Iterable[Tensor], pool_size: int) -> Tensor:
+    """Cosines (Q, pool). The pool's descriptors are let go chunk by chunk."""
+    scores, start = queries[0].new_empty(sum(map(len, queries)), pool_size), 0
+    for chunk in pool:
+        scores[:, start : start + len(chunk)] = torch.cat([part @ chunk.T for part in queries])
+        start += len(chunk)
+    return scores
+
+
+def _keep_first(marks: csr_array, lots: np.ndarray, count: int) -> csr_array:
+    """In each row, the `count` marked columns with the lowest lots. Rows that overlap mostly keep the same ones."""
+    rows = np.repeat(np.arange(marks.shape[0]), np.diff(marks.indptr))
+    columns = marks.indices[np.lexsort((lots[marks.indices], rows))]
+    kept = np.arange(len(rows)) - marks.indptr[rows] < count
+    return csr_array((np.ones(kept.sum(), bool), (rows[kept], columns[kept])), shape=marks.shape)

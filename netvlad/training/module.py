@@ -2,10 +2,9 @@
 
 import logging
 import math
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,51 +12,33 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from netvlad import signals
 from netvlad.aggregation import NetVLAD
-from netvlad.errors import InputError
-from netvlad.evaluation.recall import RANKS, Outcome, rank
+from netvlad.errors import InputError, only_a_warning
+from netvlad.evaluation.recall import RANKS
 from netvlad.features.backbone import Backbone
 from netvlad.features.local import LocalFeatures
-from netvlad.images.sizing import Size
-from netvlad.model import Model
-from netvlad.places.places import Split
-from netvlad.retrieval.index import build_index
+from netvlad.retrieval.descriptors import Descriptors
 from netvlad.training import ranks
 from netvlad.training.cache import TrunkCache
-from netvlad.training.checkpoint import Checkpoint
+from netvlad.training.checkpoint import Checkpoint, EpochProgress
 from netvlad.training.feeding import Batch, Feeder
+from netvlad.training.job import CHECKPOINT_FILE, MODEL_FILE, Job
 from netvlad.training.loss import active_share, distance_gaps, softmax_loss, triplet_loss
 from netvlad.training.mining import Miner
-from netvlad.training.settings import TrainingSettings
+from netvlad.training.optimizer import create_optimizer, group_rates, halvings, rate_factor
+from netvlad.training.stopping import SaveAndStop
+from netvlad.training.validation import FIGURES, validate
 from netvlad.work import progress
 
 log = logging.getLogger(__name__)
 
-MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.pt"
 INIT_IMAGES, INIT_DESCRIPTORS = 500, 50_000
-WARMUP_STEPS = 20
-LOG_STEPS = 25  # losses wait on the device until then, so that no step waits for it
-
-
-@dataclass
-class Job:
-    model: Model
-    train: Split
-    val: Split
-    sizes: Sequence[Size]  # of the training images, then of the validation images
-    settings: TrainingSettings
-    epochs: int
-    folder: Path
-    from_scratch: bool = True  # False when fine-tuning a saved model
-
-    def cache_file(self, node: int) -> Path:
-        """Named after the run, since several may share `cache.dir`."""
-        run = zlib.crc32(bytes(self.folder.resolve()))
-        return Path(self.settings.cache.dir or self.folder) / f".trunk-cache-{run:08x}-{node}"
+LOG_STEPS = 25  # that a logged loss is the mean of
 
 
 class Training(pl.LightningModule):
-    """Everything random follows from the seed and the epoch, so a resumed run repeats an unbroken one."""
+    """Everything random follows from the seed, the epoch and the round, so a resumed run repeats an unbroken one."""
 
     def __init__(self, job: Job, state: Checkpoint) -> None:
         super().__init__()
@@ -66,9 +47,9 @@ class Training(pl.LightningModule):
         self.backbone, self.layer = job.model.features, job.model.aggregation
         self.miner = Miner(job.train, self.recipe)
         self.val_images = len(job.train.paths) + np.arange(len(job.val.paths))
+        self.stopper = SaveAndStop(self.save, job.settings.checkpoint_minutes)
         self.feeder: Feeder
-        self.recent: list[Tensor] = []
-        self.epoch_means: list[Tensor] = []
+        self.unread: list[tuple[Tensor, float]] = []  # each step's loss and active share, on the device, and rate
         self.diverged = False
         if state.remembered is not None:
             if state.remembered.shape != self.miner.remembered.shape:
@@ -76,18 +57,37 @@ class Training(pl.LightningModule):
             self.miner.remembered = state.remembered.numpy()
             self.load_state_dict(state.weights, strict=False)
 
-    def describe(self, images: np.ndarray, label: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.feeder.map(lambda features: self.layer.aggregate(features).to(dtype), images, label)
+    def configure_callbacks(self) -> pl.Callback:
+        return self.stopper
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.state.scaler:
+            self.trainer.precision_plugin.load_state_dict(self.state.scaler)
+        return create_optimizer(self.backbone, self.layer, self.recipe, self.state.optimizer)
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Lightning's own refuses a fused optimiser, whose gradients are still scaled here."""
+        if gradient_clip_val:
+            if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
+                scaler.unscale_(optimizer)
+            by_value = gradient_clip_algorithm == "value"
+            clip = torch.nn.utils.clip_grad_value_ if by_value else torch.nn.utils.clip_grad_norm_
+            clip(self.parameters(), gradient_clip_val)
 
     def on_fit_start(self) -> None:
-        job, trainer = self.job, self.trainer
+        job, trainer, dtype = self.job, self.trainer, self.backbone.compute_dtype
         cache = TrunkCache(self.backbone, job.model.sizing, job.train.paths + job.val.paths, job.sizes, self.device)
-        self.feeder = Feeder(cache)
-        cache.fill(job.settings.cache, job.cache_file(trainer.node_rank), trainer.local_rank, trainer.num_devices)
+        self.feeder = Feeder(cache, job.image_bytes(dtype))
+        cache.fill(job.settings.cache, job.scratch, job.needs(dtype), trainer.local_rank, trainer.num_nodes)
         if not self.state.history:
             if job.from_scratch:
                 self._initialise_layer()
-            self._close_epoch({})
+            self._close_epoch(0, {})
 
     def _initialise_layer(self) -> None:
         seed, database = self.job.settings.seed, len(self.job.train.database)
@@ -101,69 +101,71 @@ class Training(pl.LightningModule):
             chosen = shuffled[:, torch.arange(each) % shuffled.shape[1], None].to(self.device)
             return descriptors.take_along_dim(chosen, 1)
 
-        sample = self.feeder.map(draw, images, "Sampling").flatten(0, 1)
+        sample = torch.cat(list(self.feeder.stream(draw, images, "Sampling"))).flatten(0, 1)
         if ranks.rank() == 0:
             self.layer.initialise(sample, self.recipe.init, self.recipe.init_ratio, seed)
         for parameter in self.layer.parameters():
             ranks.copy_from_first(parameter)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups: list[dict[str, Any]] = [
-            {"params": [parameter for parameter in self.backbone.parameters() if parameter.requires_grad]},
-            {"params": [self.layer.centroids]},
-            {"params": [parameter for parameter in (self.layer.weight, self.layer.bias) if parameter is not None]},
-        ]
-        fused = not self.trainer.gradient_clip_val  # Lightning cannot clip for a fused optimiser
-        options: dict[str, Any] = {"weight_decay": self.recipe.weight_decay, "fused": fused}
-        optimizer = (
-            torch.optim.AdamW(groups, **options)
-            if self.recipe.optimizer == "adam"
-            else torch.optim.SGD(groups, momentum=0.9, **options)
-        )
-        if self.state.optimizer:
-            optimizer.load_state_dict(self.state.optimizer)
-        return optimizer
+    @contextmanager
+    def describe(
+        self, images: np.ndarray, label: str, finish: Callable[[Tensor], Tensor] = Tensor.nan_to_num
+    ) -> Iterator[Descriptors]:
+        """The images' descriptors, on disk until the block ends. All ranks compute; only the first gets them."""
+        chunks = self.feeder.stream(self.layer.aggregate, images, label)
+        with Descriptors(len(images), self.job.model.dim, self.job.scratch) as descriptors:
+            with torch.no_grad():
+                descriptors.fill(finish(chunk).cpu().numpy() for chunk in chunks if ranks.rank() == 0)
+            yield descriptors
 
     @property
     def epoch_steps(self) -> int:
-        return math.ceil(len(self.miner.queries) / self.recipe.batch_queries / ranks.world())
-
-    @property
-    def halvings(self) -> int:
-        return self.state.epochs // self.recipe.halve_every if self.recipe.halve_every else 0
+        return self.miner.epoch_steps(ranks.world())
 
     def train_dataloader(self) -> "Epoch":
         return Epoch(self)
 
     def epoch_batches(self) -> Iterator[Batch]:
-        """Mining runs here, in the training process, before each round of batches. Ranks get whole batches."""
-        random, world = np.random.default_rng([self.job.settings.seed, self.state.epochs]), ranks.world()
-        size = min(self.recipe.batch_queries, len(self.miner.queries))
-        steps = np.resize(random.permutation(self.miner.queries), (self.epoch_steps, world, size))
-        rounds = math.ceil(steps.size / (self.recipe.refresh_queries * 2**self.halvings))
-        with progress(f"Epoch {self.state.epochs + 1}/{self.job.epochs}", len(steps), "step") as bar:
-            for queries in np.array_split(steps, min(rounds, len(steps))):
-                distinct, places = np.unique(queries, return_inverse=True)
-                mined = self.miner.mine(distinct, self._mining_descriptors, random)[places]
-                own = zip(queries[:, ranks.rank()], mined[:, ranks.rank()], strict=True)
-                for batch in self.feeder.batches(self.miner.plan(*step) for step in own):
+        """The batches that the epoch has left. Mining runs here, before each round. Ranks get whole batches."""
+        epoch, done, seed = self.state.epochs, self.state.progress, self.job.settings.seed
+        done.continue_on(ranks.world())
+        refresh = self.recipe.refresh_queries * 2 ** halvings(self.recipe, epoch)
+        rounds = self.miner.rounds(ranks.world(), refresh, np.random.default_rng([seed, epoch]))
+        last, first = int(min(self.epoch_steps, self.trainer.num_training_batches)), 0
+        with progress(f"Epoch {epoch + 1}/{self.job.epochs}", last, "step", done.steps) as bar:
+            for number, queries in enumerate(rounds):
+                steps = range(max(done.steps - first, 0), min(last - first, len(queries)))
+                first += len(queries)
+                if not steps:
+                    continue
+                mined = self._mine(queries, number)
+                plans = (self.miner.plan(queries[step, ranks.rank()], mined[step, ranks.rank()]) for step in steps)
+                for batch in self.feeder.batches(plans):
                     yield batch
                     bar.update()
 
-    def _mining_descriptors(self, images: np.ndarray) -> Tensor:
-        return self.describe(images, "Mining", self.backbone.compute_dtype)
+    def _mine(self, queries: np.ndarray, number: int) -> np.ndarray:
+        """The tuples (steps, ranks, queries, 1 + negatives) of a round, unless a checkpoint has them."""
+        done, dtype = self.state.progress, self.backbone.compute_dtype
+        distinct, places = np.unique(queries, return_inverse=True)
+        if len(self.unread) >= LOG_STEPS:
+            self._read_losses()
+
+        def embed(images: np.ndarray) -> Iterator[Tensor]:
+            return self.feeder.stream(lambda features: self.layer.aggregate(features).to(dtype), images, "Mining")
+
+        if done.mined is None or done.mined_round != number:
+            random = np.random.default_rng([self.job.settings.seed, self.state.epochs, number, 1])
+            done.mined, done.mined_round = torch.from_numpy(self.miner.mine(distinct, embed, random)), number
+        return done.mined.numpy()[places]
 
     def on_train_epoch_start(self) -> None:
-        # Adam's steps ignore a parameter's scale, and the assignment's is alpha times the centroids'.
-        alpha = float(self.layer.weight.detach().norm(dim=1).mean()) if self.recipe.optimizer == "adam" else 1
-        layer_rate = self.recipe.layer_learning_rate
-        self.rates = [self.recipe.learning_rate, layer_rate, layer_rate * alpha]
+        self.state.progress.rates = self.state.progress.rates or group_rates(self.layer, self.recipe)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> int | None:
-        step = self.state.epochs * self.epoch_steps + batch_idx
-        linear = min((step + 1) / WARMUP_STEPS, 1) * (1 - step / (self.job.epochs * self.epoch_steps))
-        factor = 0.5**self.halvings if self.recipe.halve_every else linear
-        for group, rate in zip(self.trainer.optimizers[0].param_groups, self.rates, strict=True):
+        step = self.state.epochs * self.epoch_steps + self.state.progress.steps
+        factor = rate_factor(self.recipe, step, self.epoch_steps, self.job.epochs)
+        for group, rate in zip(self.trainer.optimizers[0].param_groups, self.state.progress.rates, strict=True):
             group["lr"] = rate * factor
         return -1 if self.diverged else None  # -1 ends the epoch
 
@@ -174,79 +176,89 @@ class Training(pl.LightningModule):
             loss = triplet_loss(gaps, batch.negatives, self.recipe.margin)
         else:
             loss = softmax_loss(gaps, batch.negatives, self.recipe.temperature)
-        self.recent.append(torch.stack([loss, active_share(gaps, batch.negatives, self.recipe.margin)]).detach())
+        figures = torch.stack([loss, active_share(gaps, batch.negatives, self.recipe.margin)]).detach()
+        self.unread.append((figures, self.trainer.optimizers[0].param_groups[0]["lr"]))
+        self.state.steps += 1
+        self.state.progress.steps += 1
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        self.state.steps += 1
-        if len(self.recent) == LOG_STEPS:
-            self._report_losses()
+        if len(self.unread) >= LOG_STEPS and self.device.type == "cpu":  # a GPU's wait for the next mining
+            self._read_losses()
 
-    def _report_losses(self) -> None:
-        means = ranks.average(torch.stack(self.recent).mean(0)).cpu()
-        self.epoch_means += [means] * len(self.recent)
-        self.recent = []
-        self.diverged = not means.isfinite().all()
-        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-        self.report({"train/loss": float(means[0]), "train/active_triplets": float(means[1]), "train/lr": rate})
+    def _read_losses(self) -> None:
+        """Log the steps since the last time. This waits for the device."""
+        if not self.unread:
+            return
+        with signals.held():
+            figures, rates = zip(*self.unread, strict=True)
+            values, done = ranks.average(torch.stack(figures)).cpu().double(), self.state.progress
+            self.unread, self.diverged = [], self.diverged or not values.isfinite().all()
+            for loss, active in values.tolist():
+                done.loss_sum, done.active_sum = done.loss_sum + loss, done.active_sum + active
+            done.summed_steps += len(values)
+        for start in range(0, len(values), LOG_STEPS):
+            end = min(start + LOG_STEPS, len(values))
+            loss, active = values[start:end].mean(0).tolist()
+            metrics = {"train/loss": loss, "train/active_triplets": active, "train/lr": rates[end - 1]}
+            self.report(metrics, self.state.steps - len(values) + end)
+
+    def _check_finite(self) -> bool:
+        self._read_losses()
+        self.diverged |= not all(weight.isfinite().all() for weight in self.trained_weights().values())
+        return not self.diverged
 
     def on_train_epoch_end(self) -> None:
-        if self.recent:
-            self._report_losses()
-        loss, active = torch.stack(self.epoch_means).mean(0).tolist()
-        self.epoch_means = []
-        self.diverged |= not all(weight.isfinite().all() for weight in self.trained_weights().values())
-        if not self.diverged:
-            self.state.epochs += 1
-            self._close_epoch({"loss": loss, "active_triplets": active})
+        if self._check_finite():
+            done = self.state.progress
+            means = {"loss": done.loss_sum / done.summed_steps, "active_triplets": done.active_sum / done.summed_steps}
+            self._close_epoch(self.state.epochs + 1, means)
         self.trainer.should_stop = self.diverged or self.out_of_patience
 
     @property
     def out_of_patience(self) -> bool:
         return self.state.epochs - self.state.best_epoch >= (self.recipe.patience or math.inf)
 
-    def _close_epoch(self, training: dict[str, float]) -> None:
-        state, recalls = self.state, self.validate(self.describe(self.val_images, "Validating"))
-        state.history.append({"epoch": state.epochs, **training, **recalls})
-        self.report({f"val/{name}": value for name, value in recalls.items()})
+    def _close_epoch(self, epoch: int, training: dict[str, float]) -> None:
+        state, recalls = self.state, self._validate()
         improved = recalls["score"] > state.best_score
-        figures = ", ".join(f"R@{rank} {recalls[f'recall@{rank}']:.1f}" for rank in RANKS)
-        summary = "loss {loss:.3f}, {active_triplets:.0%} of triplets active" if training else "before training"
-        log.info(
-            "Epoch %d: %s; validation %s%s", state.epochs, summary.format(**training), figures, " (best)" * improved
-        )
-        state.weights = self.trained_weights()
-        if improved:
-            state.best_epoch, state.best_score, state.best_weights = state.epochs, recalls["score"], state.weights
-        state.optimizer = self.trainer.optimizers[0].state_dict()
-        state.remembered = torch.from_numpy(self.miner.remembered)
-        if ranks.rank() == 0:
+        with signals.held():
+            state.epochs, state.progress = epoch, EpochProgress()
+            state.history.append({"epoch": epoch, **training, **recalls})
             if improved:
-                self.job.model.save(self.job.folder / MODEL_FILE)
-            state.save(self.job.folder / CHECKPOINT_FILE)
+                state.best_epoch, state.best_score, state.best_weights = epoch, recalls["score"], self.trained_weights()
+                if ranks.rank() == 0:
+                    self.job.model.save(self.job.folder / MODEL_FILE)
+            self.save()
+            figures = ", ".join(f"R@{rank} {recalls[f'recall@{rank}']:.1f}" for rank in RANKS)
+            summary = "loss {loss:.3f}, {active_triplets:.0%} of triplets active" if training else "before training"
+            log.info("Epoch %d: %s; validation %s%s", epoch, summary.format(**training), figures, " (best)" * improved)
+            self.report({f"val/{name}": value for name, value in recalls.items()}, state.steps)
 
-    def validate(self, descriptors: Tensor) -> dict[str, float]:
-        """Recalls, and the score that picks the best epoch. Searching both ways steadies it on a small split."""
-        val, depth = self.job.val, max(*self.recipe.monitor, *RANKS)
-        database, queries = np.split(descriptors.nan_to_num().cpu().numpy(), [len(val.database)])
-        trials = [(val, database, queries)]
-        if self.recipe.monitor_both_ways:
-            trials.append((Split(val.name, val.queries, val.database), queries, database))
-        outcomes = [
-            Outcome(split, rank(split, build_index(self.job.model, held), asked, depth))
-            for split, held, asked in trials
-        ]
-        score = np.mean([outcome.recall(n) for outcome in outcomes for n in self.recipe.monitor])
-        agreed = ranks.copy_from_first(torch.tensor(score, device=descriptors.device))  # ranks must stop together
-        return {f"recall@{n}": outcomes[0].recall(n) for n in RANKS} | {"score": float(agreed)}
+    def _validate(self) -> dict[str, float]:
+        with self.describe(self.val_images, "Validating") as descriptors:
+            first = ranks.rank() == 0
+            values = validate(self.job.val, descriptors, self.recipe, self.device) if first else [0.0] * len(FIGURES)
+        agreed = ranks.copy_from_first(torch.tensor(values, dtype=torch.float64).to(self.device))
+        return dict(zip(FIGURES, agreed.tolist(), strict=True))
+
+    def save(self) -> None:
+        """Write a checkpoint, unless the run has diverged. All ranks call it together."""
+        if self._check_finite() and ranks.rank() == 0:
+            state = self.state
+            state.weights, state.remembered = self.trained_weights(), torch.from_numpy(self.miner.remembered)
+            state.optimizer = self.trainer.optimizers[0].state_dict()
+            state.scaler = self.trainer.precision_plugin.state_dict()
+            state.save(self.job.folder / CHECKPOINT_FILE)
 
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: p.detach().to("cpu", copy=True) for name, p in self.named_parameters() if p.requires_grad}
 
-    def report(self, metrics: dict[str, float]) -> None:
+    def report(self, metrics: dict[str, float], step: int) -> None:
         for logger in self.trainer.loggers:
-            logger.log_metrics(metrics | {"epoch": self.state.epochs}, self.state.steps)
-            logger.save()
+            with only_a_warning("Logging"):
+                logger.log_metrics(metrics | {"epoch": self.state.epochs}, step)
+                logger.save()
 
 
 @dataclass

@@ -1,45 +1,29 @@
 """A whole training run: fit, restore the best epoch, whiten, calibrate and save."""
 
 import logging
-from typing import Any
+import signal
+from contextlib import ExitStack
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.loggers import Logger
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from netvlad.devices import PRECISIONS, pick_device, pick_dtype
-from netvlad.errors import InputError, check_choice
-from netvlad.evaluation.compare import judge
+from netvlad.devices import PRECISIONS, true_float32
+from netvlad.errors import InputError
+from netvlad.evaluation.measure import judge
 from netvlad.evaluation.recall import Outcome
 from netvlad.evaluation.unknown import calibrate
 from netvlad.places.places import Split
+from netvlad.signals import Stopped
 from netvlad.training import ranks
 from netvlad.training.checkpoint import Checkpoint
-from netvlad.training.module import CHECKPOINT_FILE, MODEL_FILE, Job, Training
+from netvlad.training.job import CHECKPOINT_FILE, MODEL_FILE, Job
+from netvlad.training.module import Training
 from netvlad.whitening import MAX_SAMPLES, Whitening, spread
 
 log = logging.getLogger(__name__)
-
-LIGHTNING_PRECISIONS = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
-SPELLINGS = {"32": "float32", "bf16": "bfloat16", "16": "float16", **LIGHTNING_PRECISIONS}
-
-
-def create_trainer(options: dict[str, Any], logger: Logger) -> tuple[pl.Trainer, str]:
-    """A trainer from the `trainer.*` options, and the precision that it computes in."""
-    check_choice("trainer.accelerator", options["accelerator"], ["auto", "cpu", "cuda", "gpu"])
-    device = pick_device(options["accelerator"].replace("gpu", "cuda"))
-    asked = str(options["precision"])
-    dtype = pick_dtype(device, SPELLINGS.get(asked, asked))
-    precision, name = next(pair for pair in LIGHTNING_PRECISIONS.items() if PRECISIONS[pair[1]] == dtype)
-    ours: dict[str, Any] = {"accelerator": device.type, "precision": precision, "logger": logger}
-    ours |= dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    try:
-        return pl.Trainer(**options | ours, use_distributed_sampler=False), name
-    except Exception as error:  # Lightning checks its arguments with several types
-        raise InputError(f"Lightning refuses the trainer options: {error}") from error
 
 
 def prepare(job: Job, resume: bool) -> Training:
@@ -50,60 +34,86 @@ def prepare(job: Job, resume: bool) -> Training:
 def run(training: Training, trainer: pl.Trainer, precision: str, unknown_precision: float) -> Outcome | None:
     """Leaves the finished model on disk. The first rank gets its outcome on the validation split."""
     job, model = training.job, training.job.model
+    with ExitStack() as stack:
+        try:
+            _fit(training, trainer, precision)
+            _whiten(training)
+            finish = model.whitening or Tensor.nan_to_num
+            descriptors = stack.enter_context(training.describe(training.val_images, "Validating", finish))
+        finally:
+            if hasattr(training, "feeder"):
+                training.feeder.cache.close()
+            training.stopper.release()
+        if ranks.rank() != 0:
+            return None
+        calibrate(model, job.val, descriptors, unknown_precision)
+        model.save(job.folder / MODEL_FILE)
+        outcome = judge(model, job.val, descriptors)
+    _conclude(training, outcome)
+    return outcome
+
+
+def _fit(training: Training, trainer: pl.Trainer, precision: str) -> None:
+    """Train, and leave the best epoch's model on the device."""
+    job, model, state = training.job, training.job.model, training.state
     device = trainer.strategy.root_device
     counts = f"{len(training.miner.queries):,} queries and {len(job.train.database):,} database images"
     log.info("Training on %s at %s pixels, in %s on %s", counts, f"{model.sizing.pixels:,}", precision, device.type)
-    model.place("cpu", "float32")  # Lightning moves it, once each process has its device
+    if state.progress.steps:
+        log.info("Resuming in epoch %d, after %d of its steps", state.epochs + 1, state.progress.steps)
     training.backbone.compute_dtype = PRECISIONS[precision]
-    trainer.fit_loop.max_epochs = 0 if training.out_of_patience else max(job.epochs - training.state.epochs, 0)
+    trainer.fit_loop.max_epochs = 0 if training.out_of_patience else max(job.epochs - state.epochs, 0)
     try:
-        trainer.fit(training)
-        model.place(device, precision)
-        training.load_state_dict(training.state.best_weights, strict=False)
-        descriptors = training.describe(training.val_images, "Validating")
-        settings = job.settings.whitening
-        if settings.enabled:
-            count = len(job.train.database if settings.database_only else job.train.paths)
-            sampled = np.array(spread(count, MAX_SAMPLES))
-            sample = training.describe(sampled, "Whitening")
-        ranks.wait_for_all()
-    finally:
-        if hasattr(training, "feeder"):
-            training.feeder.cache.close()
-    if ranks.rank() != 0:
-        return None
+        with true_float32():  # the backward pass too
+            trainer.fit(training)
+    except Stopped:
+        if trainer.strategy.launcher and not hasattr(training, "feeder"):  # the other ranks were still starting
+            trainer.strategy.launcher.kill(signal.SIGTERM)
+        raise
+    model.place(device, precision)
+    training.load_state_dict(state.best_weights, strict=False)
+
+
+def _whiten(training: Training) -> None:
+    job, settings = training.job, training.job.settings.whitening
     if settings.enabled:
-        model.whitening = Whitening.fit(sample, settings.dim, settings.shrinkage, _same_place(job.train, sampled))
-    encoded = model.finish(list(descriptors))
-    calibrate(model, job.val, encoded, unknown_precision)
-    model.save(job.folder / MODEL_FILE)
-    outcome = judge(model, job.val, encoded)
+        images = np.array(spread(job.whitening_images, MAX_SAMPLES))
+        with training.describe(images, "Whitening") as sample:
+            if ranks.rank() == 0:
+                same_place = _same_place(job.train, images)
+                job.model.whitening = Whitening.fit(
+                    sample, settings.dim, settings.shrinkage, same_place, job.model.device
+                )
+
+
+def _same_place(split: Split, images: np.ndarray) -> Tensor:
+    """(n, n): which of these images are a query and a right answer to it."""
+    first_query = len(split.database)
+    database, queries = images[images < first_query], images[images >= first_query] - first_query
+    rows, columns, _ = Split(split.name, split.database[database], split.queries[queries]).pairs(split.radius)
+    right = csr_array((np.ones(len(rows), bool), (len(database) + rows, columns)), shape=(len(images),) * 2)
+    return torch.from_numpy((right + right.T).toarray())
+
+
+def _conclude(training: Training, outcome: Outcome) -> None:
+    job, state = training.job, training.state
     log.info(
         "Saved epoch %d%s as %s: validation R@1 %.1f, R@5 %.1f",
-        training.state.best_epoch,
-        ", whitened," * settings.enabled,
+        state.best_epoch,
+        ", whitened," * job.settings.whitening.enabled,
         job.folder / MODEL_FILE,
         outcome.recall(1),
         outcome.recall(5),
     )
-    if training.out_of_patience and training.state.epochs < job.epochs:
+    if training.out_of_patience and state.epochs < job.epochs:
         log.info("Stopped early, after recipe.patience=%d epochs with no gain.", job.settings.recipe.patience)
-    if training.state.epochs and not training.state.best_epoch:
+    if state.epochs and not state.best_epoch:
         log.warning(
             "Note: no epoch did better on the %d validation queries, so the saved weights are those it started with.",
             len(job.val.queries),
         )
     if training.diverged:
         raise InputError(
-            f"The loss stopped being finite in epoch {training.state.epochs + 1}. The best model so far is kept "
+            f"The loss stopped being finite in epoch {state.epochs + 1}. The best model so far is kept "
             f"in {job.folder / MODEL_FILE}. Lower recipe.learning_rate, or set trainer.precision=float32."
         )
-    return outcome
-
-
-def _same_place(split: Split, images: np.ndarray) -> Tensor:
-    """(n, n): which of these images are a query and a right answer to it."""
-    queries, database, _ = split.pairs(split.radius)
-    count = len(split.database) + len(split.queries)
-    right = csr_array((np.ones(len(queries), bool), (len(split.database) + queries, database)), shape=(count, count))
-    return torch.from_numpy((right + right.T)[images][:, images].toarray())

@@ -67,3 +67,4 @@ class TrainingSettings(Settings):
     recipe: Recipe
     whitening: WhiteningSettings
     cache: CacheSettings
+    checkpoint_minutes: NonNegativeFloat = 10

@@ -1,0 +1,78 @@
+"""Stopping on a signal: at once, or as soon as the work in hand is whole."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+# Ctrl-C, a kill or a scheduler's time limit, a closed terminal, and SLURM's call to requeue.
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+
+
+class Stopped(BaseException):
+    """A signal asked the command to stop. Like `KeyboardInterrupt`, it unwinds and so cleans up."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+        self.way_on = "Run the same command again."
+
+
+@dataclass
+class _State:
+    received: int = 0
+    holds: int = 0
+
+
+_state = _State()
+
+
+def _receive(number: int, frame: object) -> None:
+    _state.received = _state.received or number
+    if number == signal.SIGINT:
+        signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C kills outright
+    check()
+
+
+@contextmanager
+def handled() -> Iterator[None]:
+    """In this block, a stop signal raises `Stopped`. One that is ignored, as under nohup, stays ignored."""
+    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    earlier = {number: signal.signal(number, _receive) for number in heeded}
+    try:
+        yield
+    finally:
+        _state.received = 0
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """A signal waits until this block has ended."""
+    _state.holds += 1
+    try:
+        yield
+    finally:
+        _state.holds -= 1
+    check()
+
+
+@contextmanager
+def on_a_signal_say(way_on: str) -> Iterator[None]:
+    """Tell the user how to go on, should this block be stopped."""
+    try:
+        yield
+    except Stopped as stop:
+        stop.way_on = way_on
+        raise
+
+
+def received() -> int:
+    """The signal that is waiting, or 0."""
+    return _state.received
+
+
+def check() -> None:
+    """Python tells only the main thread of a signal, so long work on another thread asks here."""
+    if _state.received and not _state.holds:
+        raise Stopped(_state.received)
