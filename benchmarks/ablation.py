@@ -6,23 +6,18 @@ training uses the eastern half. The test split is not read.
 
 import logging
 import sys
-import tempfile
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import SCRATCH, data, show, timed
+from common import data, show, timed
+from jobs import create_job, run_job
 
 from netvlad import NetVLAD
-from netvlad.cli import train
-from netvlad.cli.config import configure
-from netvlad.cli.options import checked
 from netvlad.images.survey import header_size, read_all
 from netvlad.places.folders import read_folders
-from netvlad.training import run
 from netvlad.training.cache import TrunkCache
-from netvlad.training.module import Job
 
 VARIANTS = [
     "",
@@ -70,13 +65,10 @@ def folded():
 
 def validate(variant, seed, splits, sizes):
     overrides = [word for word in variant.split() if not word.startswith("pool=")]
-    config = configure("train", [*overrides, f"seed={seed}", f"output_dir={tempfile.mkdtemp(dir=SCRATCH)}"], "")
-    options = checked(train.TrainOptions, config)
-    model = train.create_model(options, sizes)
+    job, config = create_job([*overrides, f"seed={seed}"], *splits, sizes)
     if "pool=" in variant:
-        model.aggregation = Pooling(model.features.dim, 3 if "gem" in variant else torch.inf)
-    job = Job(model, *splits, sizes, options, options.trainer.max_epochs, options.output_dir)
-    outcome = run.run(run.prepare(job, resume=False), *run.create_trainer(config["trainer"], False), 0.8)
+        job.model.aggregation = Pooling(job.model.features.dim, 3 if "gem" in variant else torch.inf)
+    outcome = run_job(job, config)
     return outcome.recall(1), outcome.recall(5)
 
 

@@ -18,6 +18,7 @@ from netvlad.work import CORES
 
 DEVICE = pick_device()
 GPU = DEVICE.type == "cuda"
+REHEARSAL = "NETVLAD_REHEARSAL" in os.environ  # cuda.py on the simulated card, where sizes must be small
 _scratch = tempfile.TemporaryDirectory(prefix="netvlad-benchmark-")
 SCRATCH = Path(_scratch.name)
 
@@ -44,7 +45,7 @@ def side_by_side(*functions, rounds=3):
 
 def matrix_rate():
     """Operations a second in a large matrix product, at the precision that backbones use here."""
-    side = 8192 if GPU else 2048
+    side = 8192 if GPU and not REHEARSAL else 2048
     square = torch.randn(side, side, device=DEVICE).to(pick_dtype(DEVICE))
     return 10 * side**3 / side_by_side(lambda: [square @ square for _ in range(5)])[0]
 
@@ -88,6 +89,13 @@ def experiment(*arguments, folder=None):
     """A Hydra command, and its metrics."""
     folder = folder or tempfile.mkdtemp(dir=SCRATCH)
     return command(*arguments, f"output_dir={folder}"), json.loads(Path(folder, "metrics.json").read_text())
+
+
+def record(what, value, unit="", target=None):
+    """A figure for cuda.py's table. `target` is the least that it should be."""
+    if "NETVLAD_FIGURES" in os.environ:
+        with Path(os.environ["NETVLAD_FIGURES"]).open("a") as file:
+            print(json.dumps({"what": what, "value": float(value), "unit": unit, "target": target}), file=file)
 
 
 def show(headers, rows):

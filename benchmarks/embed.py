@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 import torch
-from common import DEVICE, GPU, SCRATCH, show, side_by_side
+from common import DEVICE, GPU, REHEARSAL, SCRATCH, record, show, side_by_side
 from photos import crops, mosaics
 from plain import plain_embed, plain_network
 
@@ -23,6 +23,8 @@ from netvlad.whitening import Whitening
 from netvlad.work import CORES, in_threads
 
 STORED, SEEN = ((640, 480), (640, 480)) if GPU else ((341, 256), (320, 240))
+if REHEARSAL:
+    STORED = SEEN = 128, 96
 
 
 def untrained(backbone, photos):
@@ -38,7 +40,7 @@ def untrained(backbone, photos):
 
 @torch.no_grad()
 def measure(label, model, network, paths):
-    step = batch_size(model.sizing, DEVICE)
+    step = min(batch_size(model.sizing, DEVICE), len(paths))
     batch = torch.from_numpy(np.stack([decode(path, model.sizing) for path in paths[:step]])).to(DEVICE)
     images, sizes = {str(row): path for row, path in enumerate(paths)}, [(0, 0)] * len(paths)
     plain_embed(network, paths[:step], *SEEN, workers=0)
@@ -54,16 +56,18 @@ def measure(label, model, network, paths):
     cosine = (model.embed(paths[:24]) * model.place(DEVICE, "float32").embed(paths[:24])).sum(1).min()
     model.place(DEVICE)
     times = [1000 * seconds / len(paths) for seconds in (min(plain), ours, to_file, decoding, backbone)]
+    record(f"{label}, over the plain pipeline", min(plain) / ours, "x", target=3)
+    record(f"{label}, images a second", len(paths) / ours)
     return [label, *times, min(plain) / ours, ours / (decoding + backbone), f">= {np.floor(1e5 * cosine) / 1e5:.5f}"]
 
 
 if __name__ == "__main__":
-    photos, repeats = crops(256, *STORED), 16 if GPU else 1
+    photos, repeats = crops(64 if REHEARSAL else 256, *STORED), 16 if GPU and not REHEARSAL else 1
     resnet, plain_resnet = untrained("resnet18", photos), plain_network("resnet18")
     rows = [
         measure("ResNet18", resnet, plain_resnet, photos * repeats),
         measure("VGG16", untrained("vgg16", photos), plain_network("vgg16"), photos * repeats if GPU else photos[:32]),
-        measure("ResNet18, 12 MP", resnet, plain_resnet, mosaics(photos, 32) * repeats),
+        measure("ResNet18, 12 MP", resnet, plain_resnet, mosaics(photos, 2 if REHEARSAL else 32) * repeats),
     ]
     headers = ["plain", "Python", "to .npz", "decoding", "backbone", "ratio", "over floor", "cosine to float32"]
     show(["ms an image", *headers], rows)

@@ -8,11 +8,12 @@ from common import SCRATCH, command, data, show, side_by_side, timed
 from plain import plain_embed, plain_network
 
 import netvlad
-from netvlad.evaluation.compare import judge
+from netvlad.evaluation.measure import judge
 from netvlad.images.batches import group_by_shape
 from netvlad.images.decode import decode
 from netvlad.images.find import images_in
 from netvlad.places.folders import read_folders
+from netvlad.retrieval.descriptors import Descriptors
 from netvlad.work import in_threads
 
 model, test = netvlad.load(sys.argv[1], "cpu", "float32"), read_folders(data("london")).split("test")
@@ -46,5 +47,8 @@ plain, ours = side_by_side(
 rows = [["plain pipeline", 1000 * plain / len(paths)], ["int8, same images", 1000 * ours / len(paths), plain / ours]]
 for name, session in (("float32", exact), ("int8", rough)):
     seconds, vectors = timed(embed, session, test.paths)
-    rows.append([f"{name}, london test", 1000 * seconds / len(vectors), None, judge(model, test, vectors).recall(1)])
+    with Descriptors(len(vectors), model.dim, SCRATCH) as stored:
+        stored.fill([vectors])
+        recall = judge(model, test, stored).recall(1)
+    rows.append([f"{name}, london test", 1000 * seconds / len(vectors), None, recall])
 show(["", "ms an image", "ratio", "R@1"], rows)

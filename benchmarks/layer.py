@@ -1,7 +1,7 @@
 """The NetVLAD layer, forward and backward, against `patchnetvlad`'s."""
 
 import torch
-from common import DEVICE, show, side_by_side
+from common import DEVICE, record, show, side_by_side
 from patchnetvlad.models.netvlad import NetVLAD as PeerLayer
 
 from netvlad import NetVLAD
@@ -17,3 +17,4 @@ show(
     ["12 x 512 x 30 x 40, K = 64, float32", "peer ms", "ours ms", "ratio"],
     [["", 1000 * peer, 1000 * ours, peer / ours]],
 )
+record("over patchnetvlad's", peer / ours, "x")

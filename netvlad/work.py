@@ -36,12 +36,16 @@ def in_threads(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int = CORES, ahead: int = 4 * CORES
 ) -> Iterator[Result]:
     """`map` on threads, in order, that runs at most `ahead` items before its consumer."""
+
+    def unless_stopped(item: Item) -> Result:
+        signals.check()
+        return function(item)
+
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         try:
             for item in items:
-                signals.check()
-                pending.append(pool.submit(function, item))
+                pending.append(pool.submit(unless_stopped, item))
                 if len(pending) > ahead or pending[0].done():
                     yield pending.popleft().result()
             while pending:

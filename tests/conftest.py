@@ -1,5 +1,6 @@
 import contextlib
 import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ TINY = [
     "recipe.batch_queries=8",
     "trainer.accelerator=cpu",
 ]
-
+LIKE_TRAINED = [*TINY, "trainer.max_epochs=4", "recipe.patience=null"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -87,6 +88,14 @@ def folders(root):
     return ["data=folders", f"data.root={root}"]
 
 
+def metrics(folder="out"):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def fingerprint(folder):
+    return netvlad.load(Path(folder, "model.safetensors"), "cpu").fingerprint
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -115,7 +124,7 @@ def revisits(street):
 @pytest.fixture(scope="session")
 def trained(street, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    ok("train", *folders(street), *TINY, "trainer.max_epochs=4", "recipe.patience=null", f"output_dir={folder}")
+    ok("train", *folders(street), *LIKE_TRAINED, f"output_dir={folder}")
     return folder
 
 

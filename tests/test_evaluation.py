@@ -1,5 +1,4 @@
 import csv
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, folders, ok
+from conftest import TINY, folders, metrics, ok
 from scipy.stats import binomtest
 from test_mining import line
 
@@ -17,10 +16,6 @@ from netvlad.features.backbone import Backbone
 from netvlad.places.folders import read_folders
 from netvlad.places.table import write_table
 from netvlad.retrieval.descriptors import Descriptors
-
-
-def metrics(folder="out"):
-    return json.loads(Path(folder, "metrics.json").read_text())
 
 
 def in_database_order(split, k):

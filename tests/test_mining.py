@@ -9,6 +9,7 @@ from netvlad import InputError
 from netvlad.cli.config import configure
 from netvlad.places.geography import on_the_ground
 from netvlad.places.places import Places
+from netvlad.training import mining
 from netvlad.training.loss import active_share, distance_gaps, softmax_loss, triplet_loss
 from netvlad.training.mining import NONE, Miner, potential_positives
 from netvlad.training.settings import Recipe
@@ -113,6 +114,47 @@ def test_a_shared_batch_holds_each_image_once_and_only_far_ones_are_negatives(sc
     assert len(set(plan.images)) == len(plan.images)
     assert np.array_equal(plan.negatives, np.abs(xs[plan.anchors, None] - xs) > 25)
     assert np.abs(xs[plan.anchors] - xs[plan.positives]).max() <= 10
+
+
+def test_a_round_too_large_for_the_device_is_mined_in_parts(scattered, monkeypatch):
+    split, vectors, *_ = scattered
+    miner = Miner(split, recipe("recipe=paper"))
+    whole = miner.mine(miner.queries, in_chunks(vectors), np.random.default_rng(0))
+    monkeypatch.setattr(mining, "MAX_SCORES", 1000)
+    monkeypatch.setattr(mining, "SCORES_AT_ONCE", 400)
+    assert np.array_equal(miner.mine(miner.queries, in_chunks(vectors), np.random.default_rng(0)), whole)
+
+
+@pytest.mark.parametrize(("headings", "most"), [(0, 0.9), (np.nan, 1.15)])
+def test_mining_a_large_database_embeds_about_as_few_images_as_the_steps(headings, most):
+    """A road with MSLS's proportions: 1.8 database images a query, and 7 within 10 m of each."""
+    split = line(np.arange(36_000) * 2.75, np.arange(20_000) * 4.95, headings=np.full(56_000, headings))
+    miner, random, vectors = Miner(split, recipe()), np.random.default_rng(0), F.normalize(torch.randn(56_000, 8))
+    embedded, trained, seen = [], 0, []
+    for queries in miner.rounds(1, 4000, random):
+        distinct, places = np.unique(queries[:, 0], return_inverse=True)
+        mined = miner.mine(distinct, lambda rows: embedded.append(len(rows)) or vectors[rows].split(512), random)
+        metres = np.abs(split.database.positions[mined, 0] - split.queries.positions[distinct, :1])
+        assert metres[:, 0].max() <= 10 and metres[:, 1].min() > 25
+        plans = list(map(miner.plan, queries[:, 0], mined[places]))
+        assert np.mean([plan.negatives.mean() for plan in plans]) > 0.9  # a batch is not one neighbourhood
+        trained += sum(len(plan.images) for plan in plans)
+        seen += distinct.tolist()
+    assert sorted(seen) == list(range(20_000)) and sum(embedded) < most * trained
+
+
+def test_in_subsets_the_paper_draws_its_candidates_evenly_and_keeps_what_it_remembers(monkeypatch):
+    monkeypatch.setattr(mining, "WHOLE_DATABASE", 0)
+    monkeypatch.setattr(mining, "SAMPLED_NEGATIVES", 100)
+    split, vectors = line(np.arange(2000) * 2.0, np.arange(200) * 2.0), F.normalize(torch.randn(2200, 6))
+    miner, random = Miner(split, recipe("recipe=paper", "recipe.candidates=10")), np.random.default_rng(0)
+    hardness = []
+    for _ in range(3):
+        miner.mine(miner.queries, in_chunks(vectors), random)
+        hardness.append((vectors[miner.remembered] @ vectors[2000:, :, None]).sum((1, 2)))
+        if len(hardness) == 1:  # the first tenth of the road holds the positives, which are always embedded
+            assert (miner.remembered < 200).mean() < 0.15
+    assert (torch.stack(hardness).diff(dim=0) >= -1e-5).all()
 
 
 @pytest.mark.parametrize(("data", "rate"), [("pitts30k", 1e-3), ("pitts250k", 1e-4), ("tokyotm", 1e-4)])

@@ -1,31 +1,18 @@
 import csv
-import json
 import shutil
-import signal
 import subprocess
-import time
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, command, folders, ok, refused
+from conftest import LIKE_TRAINED, TINY, command, fingerprint, folders, metrics, ok, refused
 from safetensors.numpy import load_file
 
 import netvlad
 from netvlad.training import module
 from netvlad.training.checkpoint import Checkpoint
-
-LIKE_TRAINED = [*TINY, "trainer.max_epochs=4", "recipe.patience=null"]
-
-
-def metrics(folder):
-    return json.loads(Path(folder, "metrics.json").read_text())
-
-
-def fingerprint(folder):
-    return netvlad.load(Path(folder, "model.safetensors")).fingerprint
 
 
 def logged(folder, column):
@@ -91,6 +78,15 @@ def test_variants_learn(street, options):
     assert metrics("out")["training"]["best_epoch"] > 0
 
 
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_each_recipe_trains_in_16_bits_on_a_cpu(street, recipe, precision):
+    short = ["backbone.pixels=1024", "trainer.max_epochs=1", "+trainer.limit_train_batches=3", "recipe.negatives=1"]
+    ok("train", *folders(street), *TINY, f"recipe={recipe}", f"trainer.precision={precision}", *short, "output_dir=out")
+    state = Checkpoint.load(Path("out/checkpoint.pt"))
+    assert state.epochs == 1 and bool(state.scaler) == (precision == "float16")
+
+
 def test_the_papers_schedule_halves_the_rate_and_doubles_the_refresh_interval(street, monkeypatch):
     rounds, mine = [], module.Miner.mine
     monkeypatch.setattr(
@@ -131,22 +127,6 @@ def test_fine_tuning_starts_from_the_saved_model(trained, street):
     assert metrics("out")["training"]["epochs"][0]["score"] == earlier["epochs"][earlier["best_epoch"]]["score"]
 
 
-@pytest.mark.parametrize("kill", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_run_resumes_to_the_same_weights(trained, street, kill):
-    with subprocess.Popen(
-        command("train", *folders(street), *LIKE_TRAINED, "output_dir=out"), stderr=subprocess.PIPE, text=True
-    ) as run:
-        next(line for line in run.stderr if "Epoch 2:" in line)
-        time.sleep(0.05)
-        run.send_signal(kill)
-        run.stderr.read()
-    assert run.returncode != 0 and not Path("out/metrics.json").exists()
-    assert "cannot change" in refused("train", "resume=out", "seed=5")
-    assert "Epoch 1:" not in ok("train", "resume=out", *folders(street)).err
-    assert fingerprint("out") == fingerprint(trained)
-    assert metrics("out")["training"] == metrics(trained)["training"]
-
-
 def test_two_processes_share_one_run(street):
     Path("watched.py").write_text(
         "import torch\nfrom netvlad.cli.main import main\nfrom netvlad.training.module import Training\n"
@@ -163,30 +143,6 @@ def test_two_processes_share_one_run(street):
     ok("eval", f"model={folder}/model.safetensors", *folders(street), *alone)
     assert metrics("alone")["protocol"]["queries"] == 29
     assert metrics("alone")["methods"]["netvlad"]["recall"] == metrics(folder)["validation"]["recall"]
-
-
-def test_wandb_gets_config_metrics_gallery_and_model(street):
-    arguments = [
-        *folders(street),
-        *TINY,
-        "trainer.max_epochs=1",
-        "logger=wandb",
-        "logger.offline=true",
-        "output_dir=out",
-    ]
-    for again in (arguments, ["resume=out", "trainer.max_epochs=2"]):
-        subprocess.run(command("train", *again), check=True, capture_output=True, timeout=200)
-    first, second = sorted(Path("out/wandb").glob("offline-run-*/run-*.wandb"))
-    assert first.name == second.name
-    for expected in (
-        "batch_queries",
-        "train/loss",
-        "train/active_triplets",
-        "val/recall@1",
-        "gallery",
-        "model.safetensors",
-    ):
-        assert expected.encode() in first.read_bytes()
 
 
 def test_the_model_is_saved_before_the_test_split_is_touched(street):

@@ -18,6 +18,7 @@ from netvlad.whitening import MAX_SAMPLES, Footprint, footprint
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.pt"
 PROBE_CELLS = 6  # along each side of the feature map of the image that activations are measured on
+RECORD_BYTES = 500  # for each image: its row in split.csv, its hash and its remembered negatives
 BACKWARD_FACTOR = 1.3  # the gradients of the layer in hand join the saved activations
 
 
@@ -70,7 +71,8 @@ class Job:
         weights = sum(parameter.nbytes for parameter in self.model.parameters())
         trained = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad)
         # Each trained weight has a gradient and up to two moments. The checkpoint has those, and the best weights.
-        return needs + Needs(compute=weights + 3 * trained, disk=weights + 4 * trained + whitening.layer_bytes)
+        files = weights + whitening.layer_bytes + 4 * trained + RECORD_BYTES * len(self.train.paths)
+        return needs + Needs(compute=weights + 3 * trained, disk=files)
 
 
 def _saved_numbers(model: Model) -> float:

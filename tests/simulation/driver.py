@@ -91,6 +91,7 @@ def install():
         memory_reserved=lambda device=None: card.live,
         max_memory_allocated=lambda device=None: card.peak,
         reset_peak_memory_stats=lambda device=None: setattr(card, "peak", card.live),
+        utilization=lambda device=None: float("nan"),
         synchronize=lambda device=None: card.wait("synchronize"),
         set_sync_debug_mode=lambda mode: setattr(card, "forbids_waits", mode == "error"),
     )
