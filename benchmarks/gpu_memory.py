@@ -8,6 +8,7 @@ caching, the steps of a round, and evaluation's pass over the images once the ba
 import gc
 import logging
 import sys
+import warnings
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -165,6 +166,7 @@ def measure_variant(variant, share):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     card.backing, card.total = torch.device("meta"), 80 * 2**30  # on a smaller card, batches shrink
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
     for stand_in in STAND_INS:

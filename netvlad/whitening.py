@@ -139,7 +139,7 @@ def _principal_directions(gram: Tensor, dim: int | None, same_place: Tensor | No
     squares = squares.flip(0)
     spanned = int((squares > (1e-6 * squares[0]).clamp_min(1e-10)).sum())
     rank = min(dim or DAMPED_DIRECTIONS, spanned)
-    weights = (vectors[:, len(squares) - rank :].flip(1) / squares[:rank].sqrt()).T
+    weights = (vectors.flip(1)[:, :rank] / squares[:rank].sqrt()).T
     return squares, weights if contrasts is None else weights @ contrasts
 
 

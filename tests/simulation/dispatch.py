@@ -4,7 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from simulation.kernels import KERNELS, KERNELS_WITHOUT_DATA
+from simulation import no_data
+from simulation.kernels import KERNELS
 from simulation.memory import card
 
 CPU = torch.device("cpu")
@@ -104,18 +105,15 @@ def _check_operands(name, args, tensors, cards):
 
 
 def _run(operation, name, args, kwargs, tensors, target):
-    has_data = card.backing == CPU
-    if not has_data and name == "_to_copy" and target == CPU:
-        return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
-    if not has_data and name == "copy_":
-        return args[0]
     if "device" in kwargs:
         kwargs["device"] = card.backing if target.type == "cuda" else target
     given = {id(tensor.inner if tensor.is_cuda else tensor): tensor for tensor in tensors}
     args, kwargs = tree_map_only(CardTensor, lambda tensor: tensor.inner, (args, kwargs))
-    kernel = KERNELS.get(name, operation) if has_data else (KERNELS | KERNELS_WITHOUT_DATA).get(name, operation)
     with torch.autocast("cpu", enabled=False):
-        result = kernel(*args, **kwargs)
+        if card.backing == CPU:
+            result = KERNELS.get(name, operation)(*args, **kwargs)
+        else:
+            result = no_data.run(operation, args, kwargs)
 
     def wrap(tensor):
         if operation._schema.is_mutable and id(tensor) in given:

@@ -49,15 +49,3 @@ KERNELS = {
     **{name: widened(getattr(aten, name)) for name in ("convolution", "convolution_backward", "mm", "addmm")},
     **{name: poisoned(getattr(aten, name)) for name in ("empty", "empty_like", "new_empty")},
 }
-
-
-def all_distinct(x, *options, **named):
-    return tuple(torch.empty(x.numel(), dtype=dtype, device="meta") for dtype in (x.dtype, torch.int64, torch.int64))
-
-
-def large_scalar(x):
-    return True if x.dtype == torch.bool else 1.0 if x.is_floating_point() else 2**30
-
-
-# Where a result's size depends on data that is not there, these give the largest.
-KERNELS_WITHOUT_DATA = {"_unique2": all_distinct, "_local_scalar_dense": large_scalar}
