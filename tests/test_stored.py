@@ -5,14 +5,30 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import TINY, folders, ok
 
 import netvlad
 from netvlad.training.checkpoint import Checkpoint
 
-VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
-pytestmark = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+# A folder holds the kinds of file whose format was new with it. The checkpoint in 3 was stopped within an epoch.
+STORED = Path(__file__).parent / "stored"
+RUN_3 = [
+    "recipe=paper",
+    "recipe.clusters=2",
+    "backbone.train_from=none",
+    "trainer.precision=float16",
+    "backbone.pixels=1024",
+    "recipe.epochs=1",
+]
 
 
+def holding(name):
+    return pytest.mark.parametrize(
+        "folder", sorted(file.parent for file in STORED.glob(f"*/{name}")), ids=lambda f: f.name
+    )
+
+
+@holding("cnn.npz")
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
 def test_models(folder, name):
     model, stored = netvlad.load(folder / f"{name}.safetensors", "cpu", "float32"), np.load(folder / f"{name}.npz")
@@ -20,6 +36,7 @@ def test_models(folder, name):
     assert model.pack()[0]["fingerprint"] == model.fingerprint == stored["fingerprint"]
 
 
+@holding("map")
 def test_a_map(folder, photos):
     stored = netvlad.Map(shutil.copytree(folder / "map", "map"))
     best = stored.search(folder / "b.png", verify=True)[0][0]
@@ -27,11 +44,21 @@ def test_a_map(folder, photos):
     assert stored.add([folder / "a.png", photos[0]]) == 1
 
 
+@holding("classifier.safetensors")
 def test_a_classifier(folder):
     classifier = netvlad.Classifier.load(folder / "classifier.safetensors")
     assert classifier.predict([folder / "a.png", folder / "b.png"]) == ["a", "b"]
 
 
+@pytest.mark.parametrize("folder", ["1", "2"])
 def test_a_checkpoint(folder):
-    state = Checkpoint.load(folder / "checkpoint.pt")
+    state = Checkpoint.load(STORED / folder / "checkpoint.pt")
     assert state.epochs == 1 and len(state.history) == 2 and "layer.centroids" in state.best_weights
+
+
+def test_a_checkpoint_from_within_an_epoch(street):
+    ok("train", *folders(street), *TINY, *RUN_3, "trainer.max_epochs=0", "output_dir=out")
+    stored = Checkpoint.load(shutil.copy(STORED / "3/checkpoint.pt", "out"))
+    assert stored.progress.steps == 4 and stored.progress.mined.shape[1] == 11 and stored.scaler["scale"] > 0
+    assert "after 4 of its steps" in ok("train", "resume=out", "trainer.max_epochs=1").err
+    assert Checkpoint.load(Path("out/checkpoint.pt")).steps == 10
