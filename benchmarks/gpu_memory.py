@@ -7,6 +7,7 @@ caching, the steps of a round, and evaluation's pass over the images once the ba
 
 import gc
 import logging
+import os
 import sys
 import warnings
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+os.environ.setdefault("SIMULATED_CUDA_GB", "80")  # on a smaller card, batches shrink
 import simulation
 
 simulation.install()
@@ -26,6 +28,7 @@ from common import DEVICE, SCRATCH, show
 from jobs import create_job, run_job
 from simulation.memory import card
 
+from netvlad.devices import PRECISIONS
 from netvlad.evaluation import compare, measure
 from netvlad.features.local import ImageFeatures
 from netvlad.features.sift import Sift
@@ -34,6 +37,8 @@ from netvlad.places.places import Places, Split
 from netvlad.retrieval.descriptors import Descriptors
 from netvlad.scratch import ScratchFile
 from netvlad.training import cache, mining, module, run
+from netvlad.training.trainer import create_trainer
+from netvlad.vocabulary import Vocabulary
 
 VARIANTS = [
     *(f"backbone={name}" for name in ("resnet18", "resnet50", "vgg16", "dinov2")),
@@ -88,6 +93,7 @@ STAND_INS = [
     mock.patch.object(Sift, "detect", lambda *arguments: (np.ones((1500, 128), "f"), np.ones((1500, 2), "f"))),
     mock.patch("netvlad.vocabulary.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
     mock.patch("netvlad.aggregation.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
+    mock.patch.object(Vocabulary, "assign", lambda self, x, count: x.new_empty(len(x), count, dtype=torch.int64)),
     mock.patch.object(ImageFeatures, "to", downloaded),
     mock.patch.object(ScratchFile, "write", lambda *arguments: None),
     mock.patch.object(ScratchFile, "read_into", lambda *arguments: None),
@@ -125,6 +131,8 @@ def train(overrides, splits, peaks, stages):
     short = ["backbone.weights=random", "trainer.max_epochs=1", "+trainer.limit_train_batches=3"]
     on_disk = ["cache.device_share=0", "cache.memory_gb=0", "cache.disk_gb=1e6"]
     job, config = create_job([*short, *on_disk, *overrides], *splits, [SIZE] * sum(len(s.paths) for s in splits))
+    precision = create_trainer(config["trainer"], False, job.folder)[1]
+    peaks["stated"] = job.needs(PRECISIONS[precision]).compute / 1e9
     with (
         peaks.watch(stages[0], cache.TrunkCache, "fill"),
         peaks.watch(stages[1], module.Training, "_mine"),
@@ -167,7 +175,7 @@ def measure_variant(variant, share):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    card.backing, card.total = torch.device("meta"), 80 * 2**30  # on a smaller card, batches shrink
+    card.backing = torch.device("meta")
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
     for stand_in in STAND_INS:
         stand_in.start()
@@ -176,6 +184,7 @@ if __name__ == "__main__":
     for variant in sys.argv[1:] or VARIANTS:
         for share in (1, 0.1):
             peaks = measure_variant(variant, share)
-            rows.append([variant, share, *(peaks[stage] for stage in stages), max(peaks.values())])
+            measured = [peaks[stage] for stage in stages]
+            rows.append([variant, share, peaks["stated"], *measured, max(measured)])
             print(rows[-1], file=sys.stderr, flush=True)
-    show(["GB", "share of the images", *stages, "peak"], rows)
+    show(["GB", "share of the images", "stated need", *stages, "peak"], rows)

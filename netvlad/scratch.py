@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ class ScratchFile:
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder = folder
+        self.folder, self.lock = folder, threading.Lock()
         if name:
             (folder / name).touch()
         self.file = (folder / name).open("r+b", 0) if name else tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
@@ -24,9 +25,10 @@ class ScratchFile:
     def write(self, offset: int, values: np.ndarray) -> None:
         left = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         try:
-            while len(left):
-                written = os.pwrite(self.file.fileno(), left.data, offset)
-                left, offset = left[written:], offset + written
+            with self.lock:
+                self.file.seek(offset)
+                while len(left):
+                    left = left[self.file.write(left.data) :]
         except OSError as error:
             raise OSError(
                 f"Cannot write a scratch file in {self.folder}: {error.strerror}. Free some space, or set cache.dir."
@@ -34,7 +36,13 @@ class ScratchFile:
 
     def read_into(self, target: np.ndarray, offset: int) -> None:
         """Fill a contiguous array. Threads may read at the same time."""
-        if os.preadv(self.file.fileno(), [target.data], offset) != target.nbytes:
+        if hasattr(os, "preadv"):
+            count = os.preadv(self.file.fileno(), [target.data], offset)
+        else:  # on Windows, they take turns
+            with self.lock:
+                self.file.seek(offset)
+                count = self.file.readinto(target.data)
+        if count != target.nbytes:
             raise OSError(f"A scratch file in {self.folder} was cut short. Set cache.dir to a local disk.")
 
     def close(self) -> None:

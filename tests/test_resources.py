@@ -91,6 +91,13 @@ def test_a_search_by_shards_ranks_as_a_plain_one(monkeypatch, kind, k):
         assert_ranks_as(search_by_shards(later, torch.device("cpu"))(queries, k), wanted)
 
 
+def test_scratch_files_work_where_the_system_has_no_positioned_read(monkeypatch):
+    monkeypatch.delattr("os.preadv")
+    with Descriptors(3, 2, Path()) as stored:
+        stored.fill([np.arange(6).reshape(3, 2)])
+        assert stored[np.array([2, 0])].tolist() == [[4, 5], [0, 1]]
+
+
 @pytest.mark.parametrize("dim", [None, 20])
 def test_whitening_in_blocks_from_disk_equals_whitening_at_once(monkeypatch, dim):
     sample, new = F.normalize(torch.randn(80, 200) * torch.linspace(3, 1, 200) + 1).split(70)

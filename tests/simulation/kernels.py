@@ -38,6 +38,10 @@ def convolution_add_relu(x, weight, residual, factor, bias, *geometry):
     return torch.conv2d(x, weight, bias, *geometry).add_(residual, alpha=factor).relu_()
 
 
+def batch_norm(x, *rest):
+    return *aten.native_batch_norm(x, *rest), x.new_empty(0, dtype=torch.uint8)
+
+
 def softmax(x, dim, widen):
     return aten._softmax(x.float() if widen else x, dim, False)
 
@@ -45,6 +49,7 @@ def softmax(x, dim, widen):
 KERNELS = {
     "cudnn_convolution_relu": widened(convolution_relu),
     "cudnn_convolution_add_relu": widened(convolution_add_relu),
+    "cudnn_batch_norm": batch_norm,
     "_softmax": softmax,
     **{name: widened(getattr(aten, name)) for name in ("convolution", "convolution_backward", "mm", "addmm")},
     **{name: poisoned(getattr(aten, name)) for name in ("empty", "empty_like", "new_empty")},
