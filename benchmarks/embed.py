@@ -34,7 +34,6 @@ def untrained(backbone, photos):
     model = netvlad.Model(Sizing(SEEN[0] * SEEN[1], 16), features, layer).place()
     layer.initialise(draw_descriptors(extract(features, model.sizing, photos[:48], DEVICE), 20_000), ratio=10)
     model.whitening = Whitening.fit(torch.nn.functional.normalize(torch.randn(1100, model.dim, device=DEVICE)))
-    model.stored_fingerprint = model.fingerprint
     return model
 
 

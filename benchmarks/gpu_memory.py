@@ -48,7 +48,6 @@ VARIANTS = [
 COUNTS = {"train": (91_464, 7_824), "val": (78_648, 7_608), "test": (83_952, 8_280)}  # database images, queries
 SIZE = (640, 480)
 RANDOM = np.random.default_rng(0)
-PIXELS = np.zeros((*SIZE[::-1], 3), np.uint8)
 
 
 def pittsburgh(name, database, queries):
@@ -61,6 +60,10 @@ def pittsburgh(name, database, queries):
         )
 
     return Split(name, views(database), views(queries))
+
+
+def blank(path, sizing, grey=False):
+    return np.zeros((*sizing(SIZE)[::-1], 3), np.uint8)
 
 
 def distinct_tuples(miner, *arguments, mine=mining.Miner.mine):
@@ -87,9 +90,9 @@ def downloaded(image, device):
 
 move = ImageFeatures.to
 STAND_INS = [
-    mock.patch("netvlad.images.batches.decode", lambda *arguments: PIXELS),
-    mock.patch("netvlad.training.cache.decode", lambda *arguments: PIXELS),
-    mock.patch("netvlad.features.sift.decode", lambda *arguments, **options: PIXELS),
+    mock.patch("netvlad.images.batches.decode", blank),
+    mock.patch("netvlad.training.cache.decode", blank),
+    mock.patch("netvlad.features.sift.decode", blank),
     mock.patch.object(Sift, "detect", lambda *arguments: (np.ones((1500, 128), "f"), np.ones((1500, 2), "f"))),
     mock.patch("netvlad.vocabulary.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
     mock.patch("netvlad.aggregation.kmeans", lambda points, count, *rest, **options: points[:count].clone()),

@@ -16,7 +16,8 @@ def create_job(overrides, training, validation, sizes):
     config = configure("train", [*overrides, f"output_dir={tempfile.mkdtemp(dir=SCRATCH)}"], "")
     options = checked(train.TrainOptions, config)
     model = train.create_model(options, sizes)
-    return Job(model, training, validation, sizes, options, options.trainer.max_epochs, options.output_dir), config
+    folder = options.output_dir
+    return Job(model, training, validation, sizes, options, options.trainer.max_epochs, folder, folder), config
 
 
 def run_job(job, config, *callbacks):

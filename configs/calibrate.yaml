@@ -1,6 +1,6 @@
 defaults:
   - _self_
-  - data: demo
+  - data: demo # it must be given: the threshold holds only for data like this
 
 model: ??? # the threshold is written into this file; its embeddings do not change
 unknown_precision: 0.8 # the share of accepted matches that should be right

@@ -1,11 +1,17 @@
-"""Files that are written whole or not at all."""
+"""Files that are written whole or not at all, and checked when they are read."""
 
 import csv
+import errno
 import json
 import os
-import uuid
+import shutil
+import socket
+import tempfile
+import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,76 +20,150 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from netvlad.errors import InputError
+from netvlad.guard import check_replaceable
 
 PathLike = str | os.PathLike[str]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+UNFINISHED = ".netvlad-unfinished"
+ABANDONED_SECONDS = 24 * 60 * 60  # when the writer ran on another machine, where it cannot be asked after
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+TEXT: dict[str, Any] = {"errors": "surrogateescape"}  # a file name that is not UTF-8 keeps its own bytes
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block succeeds."""
+def replacing(path: PathLike, kind: str) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block succeeds. `kind` is one of `guard.KINDS`."""
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    check_replaceable(path, kind)
     try:
-        scratch.touch()
-        mode = scratch.stat().st_mode
-        yield scratch
-        scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent.absolute())
+        # A folder of its own also holds the temporary files that a library makes beside its target.
+        with tempfile.TemporaryDirectory("", f"{UNFINISHED}@{_host()}@{os.getpid()}@", path.parent) as folder:
+            scratch = Path(folder, path.name)
+            scratch.touch()
+            mode = scratch.stat().st_mode
+            yield scratch
+            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+    except OSError as error:
+        if error.errno not in NO_ROOM and UNFINISHED not in str(error.filename):
+            raise
+        raise OSError(f"Cannot write {path}: {os.strerror(error.errno or errno.EIO)}.") from error
 
 
-def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
-def write_json(path: PathLike, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+@cache
+def _remove_abandoned(folder: Path) -> None:
+    """What writers that were killed have left in a folder."""
+    for unfinished in folder.glob(f"{UNFINISHED}@*@*@*"):
+        import psutil
+
+        _, host, process, _ = unfinished.name.split("@")
+        if host == _host():
+            abandoned = not psutil.pid_exists(int(process))
+        else:
+            abandoned = unfinished.exists() and time.time() - unfinished.stat().st_mtime > ABANDONED_SECONDS
+        if abandoned:
+            shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def write_csv(path: PathLike, rows: Iterable[Sequence[object]]) -> None:
+def write_text(path: PathLike, kind: str, text: str) -> None:
+    with replacing(path, kind) as scratch:
+        scratch.write_text(text, encoding="utf-8", **TEXT)
+
+
+def write_json(path: PathLike, kind: str, content: Any) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False)
+    write_text(path, kind, text.encode(errors="backslashreplace").decode() + "\n")  # JSON must be UTF-8
+
+
+def write_csv(path: PathLike, kind: str, rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
+    with replacing(path, kind) as scratch, scratch.open("w", newline="", encoding="utf-8-sig", **TEXT) as file:
         csv.writer(file).writerows(
             [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
             for row in rows
         )
 
 
+def write_figure(path: PathLike, figure: Any, dpi: int) -> None:
+    """A Matplotlib figure, as PNG."""
+    with replacing(path, "figure") as scratch:
+        figure.savefig(scratch, dpi=dpi)
+
+
+def checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
 def write_arrays(
     path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    """A safetensors file whose metadata says what it is and holds `header` as JSON."""
-    metadata = {"format": f"netvlad.{kind}", "version": str(version), "header": json.dumps(header)}
-    with replacing(path) as scratch:
+    """A safetensors file whose metadata says what it is, and holds `header` as JSON and a checksum of each part."""
+    arrays, text = {name: np.asarray(array, order="C") for name, array in arrays.items()}, json.dumps(header)
+    checksums = {name: checksum(array) for name, array in arrays.items()} | {"": zlib.crc32(text.encode())}
+    metadata = {
+        "format": f"netvlad.{kind}",
+        "version": str(version),
+        "header": text,
+        "checksums": json.dumps(checksums),
+    }
+    with replacing(path, kind) as scratch:
         try:
-            save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, scratch, metadata)
+            save_file(arrays, scratch, metadata)
         except SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
 
 
-def open_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], Any]:
-    """The header of a `write_arrays` file, and a handle that reads its arrays on demand."""
-    if not Path(path).is_file():
-        inside = Path(path, f"{kind}.safetensors")
-        advice = f"Did you mean {inside}?" if inside.is_file() else "Check the path."
-        raise InputError(f"There is no {kind} file at {path}. {advice}")
-    try:
-        file = safe_open(path, "numpy")
-    except SafetensorError as error:
-        raise InputError(
-            f"{path} is cut off, damaged or not a {kind} file ({error}). Copy it again or make it anew."
-        ) from error
-    metadata = file.metadata() or {}
-    if metadata.get("format") != f"netvlad.{kind}":
-        raise InputError(f"{path} is not a netvlad {kind} file. Check the path.")
-    check_version(path, int(metadata["version"]), version)
-    return json.loads(metadata["header"]), file
+class Arrays:
+    """A `write_arrays` file. Its arrays are read, and checked, on demand."""
+
+    def __init__(self, path: PathLike, kind: str, version: int) -> None:
+        if not Path(path).is_file():
+            inside = Path(path, f"{kind}.safetensors")
+            advice = f"Did you mean {inside}?" if inside.is_file() else "Check the path."
+            raise InputError(f"There is no {kind} file at {path}. {advice}")
+        self.path = path
+        try:
+            self.file = safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise InputError(
+                f"{path} is cut off, damaged or not a {kind} file ({error}). Copy it again or make it anew."
+            ) from error
+        metadata = self.file.metadata() or {}
+        if metadata.get("format") != f"netvlad.{kind}":
+            raise InputError(f"{path} is not a netvlad {kind} file. Check the path.")
+        try:
+            found, text = int(metadata["version"]), metadata["header"]
+            self.header: dict[str, Any] = json.loads(text)
+            # Of 0.2.0's files, only a map's segments have checksums, and those are in the header.
+            self.checksums = json.loads(metadata.get("checksums", "{}")) or self.header.get("checksums", {})
+        except (KeyError, ValueError) as error:
+            raise self.damaged("its header") from error
+        check_version(path, found, version)
+        self._check("", zlib.crc32(text.encode()))
+        self.names = set(self.file.keys())
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self.names:
+            raise self.damaged(f"{name} is missing")
+        array = self.file.get_tensor(name)
+        if name in self.checksums:
+            self._check(name, checksum(array))
+        return array
+
+    def _check(self, name: str, found: int) -> None:
+        if self.checksums.get(name, found) != found:
+            raise self.damaged(f"{name or 'its header'} has changed since it was written")
+
+    def damaged(self, detail: str) -> InputError:
+        return InputError(f"{self.path} is damaged ({detail}). Copy it again or make it anew.")
 
 
 def check_version(path: PathLike, found: int, newest: int) -> None:

@@ -30,6 +30,7 @@ MIN_PIXELS, MAX_PIXELS = 128 * 96, 640 * 480
 SAMPLE_VALUES = 2**28  # numbers in the descriptors that a vocabulary is learned from, by default
 VLAD_WORDS = 128
 FEATURES_A_WORD = 8
+WORDS_REACHED = 0.99  # a tree shares its words out among branches, and rounds
 MIN_WHITENED = 100  # images
 
 
@@ -146,4 +147,7 @@ def fit(
         random.Random(seed).shuffle(chosen)
         enough = bow_descriptors(words)
     sample = extract(features, sizing, chosen, target, enough)
-    return fit_on_features(aggregation, features, sizing, sample, target, words, seed)
+    model = fit_on_features(aggregation, features, sizing, sample, target, words, seed)
+    if words and model.is_sparse and model.dim < WORDS_REACHED * words:
+        raise InputError(f"The images give only {model.dim:,} of {words:,} words. Give more images, or ask for fewer.")
+    return model

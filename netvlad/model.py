@@ -21,7 +21,7 @@ from netvlad.features.backbone import Backbone
 from netvlad.features.dense_sift import DenseSift
 from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
 from netvlad.features.sift import Sift
-from netvlad.files import PathLike, open_arrays, write_arrays
+from netvlad.files import Arrays, PathLike, write_arrays
 from netvlad.images.decode import Source
 from netvlad.images.find import find_images
 from netvlad.images.sizing import Sizing
@@ -36,6 +36,7 @@ Images = Source | Iterable[Source]
 Encoded = np.ndarray | list[Bag]  # unit vectors (n, d), or one bag of words an image
 
 FORMAT_VERSION = 2  # may have sides and a value stage
+GLANCED = 16  # values of each tensor
 EXTRACTORS: dict[str, Any] = {"backbone": Backbone, "sift": Sift, "dense-sift": DenseSift}
 AGGREGATORS: dict[str, Any] = {"netvlad": NetVLAD, "vlad": VLAD, "bow": BagOfWords}
 
@@ -61,7 +62,6 @@ class Model(nn.Module):
         super().__init__()
         self.sizing, self.features, self.aggregation, self.whitening = (sizing, features, aggregation, whitening)
         self.notes = Notes()
-        self.stored_fingerprint: str | None = None
 
     def place(self, device: str | torch.device = "auto", precision: str = "auto") -> "Model":
         """Move to a device, and choose the backbone's precision."""
@@ -143,8 +143,15 @@ class Model(nn.Module):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two models exactly when their embeddings can be compared."""
-        return self.stored_fingerprint or _fingerprint(self._config(), self._arrays())
+        """Equal for two models exactly when their embeddings can be compared. It hashes the weights as they are now."""
+        return _fingerprint(self._config(), self._arrays())
+
+    def glance(self) -> tuple[Any, ...]:
+        """Far cheaper than the fingerprint, and different after any change but one to a few values through `.data`."""
+        tensors = [tensor for tensor in self.state_dict(keep_vars=True).values() if tensor.numel() >= GLANCED]
+        spaced = (tensor.detach().as_strided([GLANCED], [tensor.numel() // GLANCED]) for tensor in tensors)
+        values = torch.cat([sample.float() for sample in spaced]).tolist() if tensors else []
+        return self.sizing, [(id(tensor), tensor._version) for tensor in tensors], values
 
     def save(self, path: PathLike) -> None:
         write_arrays(path, "model", FORMAT_VERSION, *self.pack())
@@ -170,11 +177,16 @@ class Model(nn.Module):
 
 def load(path: PathLike, device: str | torch.device = "auto", precision: str = "auto") -> Model:
     """Open a model file, on CUDA if there is one. `precision="float32"` turns 16-bit arithmetic off."""
-    header, file = open_arrays(path, "model", FORMAT_VERSION)
-    return unpack(header, file.get_tensor, path).place(device, precision)
+    file = Arrays(path, "model", FORMAT_VERSION)
+    return unpack(file.header, file).place(device, precision)
 
 
-def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: PathLike) -> Model:
+def read_header(path: PathLike) -> dict[str, Any]:
+    """What a model file says of itself, without its weights."""
+    return Arrays(path, "model", FORMAT_VERSION).header
+
+
+def unpack(header: dict[str, Any], file: Arrays) -> Model:
     """The inverse of `Model.pack`."""
     try:
         features, aggregation = header["features"], header["aggregation"]
@@ -184,11 +196,16 @@ def unpack(header: dict[str, Any], read: Callable[[str], np.ndarray], path: Path
             AGGREGATORS[aggregation["kind"]](**aggregation["args"]),
             header["whitening"] and Whitening(**header["whitening"]),
         )
-        model.load_state_dict({name: torch.from_numpy(read(name)) for name in model.state_dict()}, assign=True)
-        model.notes = Notes(**header["notes"], trained_on=read("trained_on").view(DIGEST))
-        model.stored_fingerprint = header["fingerprint"]
+        model.load_state_dict({name: torch.from_numpy(file[name]) for name in model.state_dict()}, assign=True)
+        model.notes = Notes(**header["notes"], trained_on=file["trained_on"].view(DIGEST))
+        # A file from before checksums is held to its fingerprint.
+        whole = bool(file.checksums) or model.fingerprint == header["fingerprint"]
+    except InputError:
+        raise
     except Exception as error:  # any field of a damaged header can be wrong
-        raise InputError(f"{path} is damaged ({error!r}). Copy it again or make it anew.") from error
+        raise file.damaged(repr(error)) from error
+    if not whole:
+        raise file.damaged("its weights have changed since it was written")
     return model
 
 

@@ -36,6 +36,7 @@ recipe:
 
 whitening:
   enabled: true
-  dim: null # project to this many; null: 4,096 with 10,000 images or more, else keep every dimension
+  dim: null # project to exactly this many; null: 4,096 with 10,000 images or more, else keep every dimension
+  project: false # with no dim, project a smaller set too: to 4,096, or to as many as it spans
   shrinkage: 0.3 # 0 is full whitening, and more is gentler
   database_only: false

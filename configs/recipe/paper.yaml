@@ -29,6 +29,6 @@ recipe:
 paper_rates: { pitts250k: 1e-4, tokyotm: 1e-4 }
 
 whitening:
-  dim: 4096
+  project: true
   shrinkage: 0
   database_only: true

@@ -10,7 +10,7 @@ from netvlad.aggregation import BagOfWords
 from netvlad.classification.svm import Svm
 from netvlad.features.dense_sift import mirrored
 from netvlad.features.local import ImageFeatures
-from netvlad.files import PathLike, open_arrays, write_arrays
+from netvlad.files import Arrays, PathLike, write_arrays
 from netvlad.images.decode import Source
 from netvlad.model import Images, Model, as_list, unpack
 
@@ -84,7 +84,9 @@ class Classifier:
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> "Classifier":
-        header, file = open_arrays(path, "classifier", FORMAT_VERSION)
-        model = unpack(header["model"], file.get_tensor, path).place(device)
-        svm = Svm(header["form"], *(file.get_tensor(f"svm.{name}") for name in SVM_ARRAYS))
+        file = Arrays(path, "classifier", FORMAT_VERSION)
+        header = file.header
+        model = unpack(header["model"], file).place(device)
+        weights, biases, support = (file[f"svm.{name}"] for name in SVM_ARRAYS)
+        svm = Svm(header["form"], weights, biases, support)
         return cls(Describer(model, **header["describer"]), svm, header["classes"])

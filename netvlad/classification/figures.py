@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from netvlad.classification.experiment import CurvePoint
-from netvlad.files import replacing
+from netvlad.files import write_figure
 from netvlad.images.decode import picture
 
 EXAMPLES = 4
@@ -15,8 +15,7 @@ MAX_NUMBERED = 30  # classes; beyond this the cells are too small for their coun
 
 
 def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=110)
+    write_figure(path, figure, dpi=110)
 
 
 def draw_confusion_matrix(counts: np.ndarray, classes: Sequence[str], path: Path) -> None:

@@ -1,5 +1,6 @@
 """`netvlad calibrate`."""
 
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,9 +10,12 @@ from netvlad.cli.data import read_places, readable
 from netvlad.cli.options import LARGER_DISK, Options, ScratchOptions, Share, checked
 from netvlad.errors import InputError
 from netvlad.evaluation.measure import encode_split, evaluation_needs
-from netvlad.evaluation.unknown import calibrate, check_threshold
+from netvlad.evaluation.unknown import calibrate, check_threshold, few_queries
 from netvlad.model import load
+from netvlad.places.check import with_caveats
 from netvlad.places.splitting import with_roles, with_splits
+
+log = logging.getLogger(__name__)
 
 
 class CalibrateOptions(Options):
@@ -32,10 +36,14 @@ def run(config: Config) -> None:
     split, scratch = places.split(options.split), options.cache.dir or options.model.parent
     evaluation_needs(model, split).check(model.device, scratch, less_disk=LARGER_DISK)
     (split,), _ = readable([split], options.skip_damaged, options.output_dir / output.SKIPPED)
+    split = with_caveats(split)
     with encode_split(model, split, scratch) as descriptors:
         calibrate(model, split, descriptors, options.unknown_precision)
         if model.notes.threshold is None:
             raise InputError(f"No threshold reaches unknown_precision={options.unknown_precision} here. Ask for less.")
         model.save(options.model)
         found = check_threshold(model, split, descriptors)
-    print("Threshold {threshold:.4f}: precision {precision:.1f}% at recall {recall:.1f}%".format(**found))
+    for note in [*split.caveats, *few_queries(split)]:
+        log.warning("Note: %s", note)
+    figures = "Threshold {threshold:.4f}: precision {precision:.1f}% at recall {recall:.1f}%".format(**found)
+    print(f"{figures}, on the queries that set it")

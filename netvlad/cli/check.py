@@ -11,7 +11,14 @@ from netvlad.cli.config import Config
 from netvlad.cli.data import read_places
 from netvlad.errors import InputError, listing
 from netvlad.images.survey import DamagedImages, decoded_size, survey
-from netvlad.places.check import duplicates, plot_splits, position_warnings, quick_warnings, refuse_shared_images
+from netvlad.places.check import (
+    copied_queries,
+    duplicates,
+    plot_splits,
+    position_warnings,
+    quick_warnings,
+    refuse_shared_images,
+)
 from netvlad.places.places import Split
 from netvlad.places.splitting import with_splits
 from netvlad.places.table import write_table
@@ -19,11 +26,14 @@ from netvlad.places.table import write_table
 log = logging.getLogger(__name__)
 
 PLOT = "splits.png"
+FILES = {PLOT: "figure", output.SPLIT: "split"}
 
 
 def run(config: Config) -> None:
     """Prints every finding, and fails if training would."""
-    folder, places = Path(config["output_dir"]), read_places(config["data"])
+    folder = Path(config["output_dir"])
+    output.check_folder(folder, FILES)
+    places = read_places(config["data"])
     read = places.paths.tolist()
     notes, faults = list(position_warnings(places)), []
     try:
@@ -34,6 +44,7 @@ def run(config: Config) -> None:
         if unused := len(read) - sum(len(split.paths) for split in splits):
             print(f"{unused:,} images are left out, to keep splits apart and queries away from their own visit.")
         notes += quick_warnings(places)
+        notes += [note for split in splits for note in copied_queries(split)]
         refuse_shared_images(splits)
         for split in splits:
             split.check_matchable()
@@ -45,7 +56,7 @@ def run(config: Config) -> None:
         faults.append(str(DamagedImages(list(damage.values()))))
     for finding in [*(f"Note: {note}" for note in dict.fromkeys(notes)), *(f"Fault: {fault}" for fault in faults)]:
         print(finding)
-    output.set_aside(folder, [PLOT, output.SPLIT])
+    output.set_aside(folder, FILES)
     plot_splits(places, folder / PLOT)
     write_table(places, folder / output.SPLIT)
     log.info("Wrote %s and %s to %s", PLOT, output.SPLIT, folder)

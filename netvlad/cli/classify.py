@@ -28,7 +28,8 @@ from netvlad.model import load, place_features
 log = logging.getLogger(__name__)
 
 CLASSIFIER, MATRIX, EXAMPLES, CURVES = "classifier.safetensors", "confusion", "confusions.png", "curves"
-RESULTS = [output.METRICS, CLASSIFIER, f"{MATRIX}.csv", f"{MATRIX}.png", EXAMPLES, f"{CURVES}.csv", f"{CURVES}.png"]
+RESULTS = {output.METRICS: "metrics", CLASSIFIER: "classifier", f"{MATRIX}.csv": "results", f"{CURVES}.csv": "results"}
+RESULTS |= dict.fromkeys([f"{MATRIX}.png", EXAMPLES, f"{CURVES}.png"], "figure")
 DEFAULT_WORDS = {"bow": 250, "pyramid": 600, "vlad": 16}
 CONFUSIONS_SHOWN = 5
 
@@ -63,8 +64,15 @@ class ClassifyOptions(Options):
 def run(config: Config) -> None:
     options = checked(ClassifyOptions, config)
     folder = options.output_dir
+    output.check_folder(folder, RESULTS | {output.SKIPPED: "skipped images"})
     classes, train, test = read_sets(options.train, options.test, options.holdout, options.seed)
     if options.per_class:
+        counts = np.bincount(train.labels)
+        if counts.min() < options.per_class:
+            raise InputError(
+                f"per_class={options.per_class} is out of reach: {classes[counts.argmin()]} has {counts.min()} "
+                "training images. Ask for no more than that."
+            )
         train = train.take(draw_each(train.labels, options.per_class, np.random.default_rng(options.seed)))
     experiment, describer = _set_up(options, train, test, len(classes))
     train, test = experiment.train, experiment.test
@@ -80,12 +88,12 @@ def run(config: Config) -> None:
         "mirror": describer.mirror,
         "cross_validated_accuracy": None if np.isnan(svm.validated) else svm.validated,
     }
-    write_json(folder / output.METRICS, metrics)
+    write_json(folder / output.METRICS, "metrics", metrics)
     if options.curves:
         word_counts = [] if options.model else options.curve_words
         points = list(experiment.curves(describer, word_counts, options.curve_per_class, options.repeats))
         rows = [[point.varied, point.value, accuracy] for point in points for accuracy in point.accuracies]
-        write_csv(folder / f"{CURVES}.csv", [["varied", "value", "accuracy"], *rows])
+        write_csv(folder / f"{CURVES}.csv", "results", [["varied", "value", "accuracy"], *rows])
         figures.draw_curves(points, folder / f"{CURVES}.png")
     log.info("Results are in %s. Label new images with: netvlad label %s IMAGES", folder, folder / CLASSIFIER)
 
@@ -133,7 +141,7 @@ def _report(folder: Path, classes: list[str], test: Labelled, predicted: np.ndar
     print(tabulate(by_class.items(), ["class", "accuracy"], floatfmt=".1f", disable_numparse=[0]))
     print(f"\nMean per-class accuracy: {accuracy:.1f}% on {len(predicted):,} images")
     rows = [[name, *row] for name, row in zip(classes, counts.tolist(), strict=True)]
-    write_csv(folder / f"{MATRIX}.csv", [["actual \\ predicted", *classes], *rows])
+    write_csv(folder / f"{MATRIX}.csv", "results", [["actual \\ predicted", *classes], *rows])
     figures.draw_confusion_matrix(counts, classes, folder / f"{MATRIX}.png")
     if confusions:
         print("Commonest confusions:", *confusions, sep="\n  ")

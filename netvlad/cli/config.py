@@ -16,6 +16,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from netvlad import guard
+from netvlad.cli.idle_options import refuse_idle_options
 from netvlad.errors import InputError, check_choice
 from netvlad.signals import Stopped
 
@@ -24,6 +26,7 @@ Config = dict[str, Any]
 PACKAGE = Path(__file__).parents[1]
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 CONFIG_FILE = "config.yaml"
+REPLACEMENT = "replacement"  # the subfolder where a run waits until it can take an earlier one's place
 GROUPS = {name: name for name in ("data", "backbone", "recipe", "logger")} | {"val_data": "data", "test_data": "data"}
 TOP_PATHS = {"output_dir", "model", "resume", "train", "test"}
 NESTED_PATHS = {"root", "path", "database", "queries", "structs", "weights", "dir"}
@@ -118,9 +121,19 @@ def _resolve(command: str, overrides: list[str]) -> Config:
         raise InputError(f"Give a value for {' and '.join(f'{key}=...' for key in sorted(missing))}")
     if config.get("data", {}).get("name") == "demo" and "data.root" in map(_key, overrides) and not resumed:
         raise InputError(f"Say what data.root holds, with data=NAME: {', '.join(_choices('data'))}.")
+    if command == "calibrate" and "data" not in map(_key, overrides):
+        raise InputError(f"Say what to set the threshold on, with data=NAME: {', '.join(_choices('data'))}.")
     config.output_dir = config.output_dir or _dated_folder(command)
     plain: Any = OmegaConf.to_container(config, resolve=True)
+    refuse_idle_options(command, plain, [_key(override) for override in overrides])
+    guard.protect(_inputs(command, plain))
     return plain
+
+
+def _inputs(command: str, config: Config) -> Iterator[str | None]:
+    """The files that a command reads, besides images. The model that `calibrate` is given is its output."""
+    yield None if command == "calibrate" else config.get("model")
+    yield from ((config.get(group) or {}).get(key) for group in GROUPS for key in ("path", "weights"))
 
 
 def _is_requeued(folder: str | None) -> bool:
@@ -148,13 +161,20 @@ def _dated_folder(command: str) -> str:
 
 def _resumed(folder: str, overrides: list[str]) -> DictConfig:
     """The run's own config. Overrides may repeat it, or change how it runs, but not what it learns."""
-    if not Path(folder, CONFIG_FILE).is_file():
+    if not any(Path(folder, name, CONFIG_FILE).is_file() for name in (REPLACEMENT, "")):
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG_FILE}.")
-    config: Any = OmegaConf.load(Path(folder, CONFIG_FILE))
+    newest = next(path for name in (REPLACEMENT, "") if (path := Path(folder, name, CONFIG_FILE)).is_file())
+    if not guard.KINDS["config"](newest):
+        raise InputError(f"There is no run to resume in {folder}: netvlad did not write {newest}.")
+    config: Any = OmegaConf.load(newest)
+    if config.recipe.name == "paper" and "project" not in config.whitening and config.whitening.dim == 4096:
+        config.whitening.dim, config.whitening.project = None, True  # as 0.2.0 meant it: at most
     planned = config.trainer.max_epochs
     given = {_key(override) for override in overrides} - {"resume", "output_dir", "overwrite"}
     implied = [f"{key}={config[key].name}" for key in GROUPS if key in config and key not in {"backbone", *given}]
     asked = _compose("train", implied + overrides)
+    if asked.output_dir not in (None, folder):
+        raise InputError(f"A run resumes in its own folder, so output_dir has no effect. Copy {folder} there first.")
     for key in sorted(given):
         compared = f"{key}.name" if key in GROUPS else key
         old, new = OmegaConf.select(config, compared), OmegaConf.select(asked, compared)

@@ -19,6 +19,7 @@ from netvlad.evaluation.compare import Comparison
 from netvlad.evaluation.measure import second_look
 from netvlad.images.survey import DIGEST, digest, survey
 from netvlad.model import Model, load
+from netvlad.places.check import with_caveats
 from netvlad.places.places import Places, Split
 from netvlad.places.splitting import with_roles, with_splits
 from netvlad.retrieval.rerank import Reranker
@@ -45,6 +46,7 @@ class EvalOptions(Options):
 def run(config: Config) -> None:
     options = checked(EvalOptions, config)
     folder, device = options.output_dir, pick_device(options.device)
+    output.check_folder(folder, output.RESULTS | {output.SKIPPED: "skipped images"})
     model = load(options.model, device, options.precision) if options.model else None
     if not model and (options.rerank or not options.baselines):
         raise InputError("Give model=FILE. Without one, eval runs the baselines only and cannot re-rank.")
@@ -59,6 +61,7 @@ def run(config: Config) -> None:
     comparison.needs(split, sampled_sizes([split])).check(device, scratch, "Ask for fewer baselines.", LARGER_DISK)
     wandb_run = output.start_wandb(output.create_logger(config)) if options.logger["name"] == "wandb" else None
     (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
+    split = with_caveats(split)
     folder.mkdir(parents=True, exist_ok=True)
     outcomes = comparison.run(split, sizes, max(options.rerank, options.verify))
     name, first = next(iter(outcomes.items()))
@@ -67,8 +70,9 @@ def run(config: Config) -> None:
         looks[f"{name}+rerank"] = second_look(first, reranker, options.rerank)
     if options.verify:
         looks[f"{name}+verify"] = second_look(first, Verifier(device, model), options.verify)
-    output.set_aside(folder, [output.METRICS, output.QUERIES, output.REPORT])
-    output.publish(folder, looks | outcomes, model, wandb_run)
+    output.set_aside(folder, output.RESULTS)
+    output.write_results(folder, looks | outcomes, model)
+    output.announce(folder, looks | outcomes, wandb_run)
 
 
 def _choose_split(places: Places, name: str | None, model: Model | None) -> Split:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import sys
 import warnings
@@ -9,7 +10,7 @@ from importlib import import_module
 
 import typer
 
-from netvlad import signals
+from netvlad import guard, signals
 from netvlad.cli import tools
 from netvlad.errors import InputError
 
@@ -47,9 +48,11 @@ def main(command: str | None = None) -> None:
     log = logging.getLogger("netvlad")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a file name that is not UTF-8 keeps its own bytes
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF, and sizes that our own limit decides on
     try:
-        with signals.handled():
+        with signals.handled(), guard.new_command():
             _dispatch(arguments)
     except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -2,13 +2,14 @@
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from netvlad.errors import InputError, only_a_warning
 from netvlad.files import write_csv, write_json
+from netvlad.guard import check_output
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
@@ -19,9 +20,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 METRICS, QUERIES, REPORT, SKIPPED, SPLIT = ("metrics.json", "queries.csv", "report.html", "skipped.txt", "split.csv")
+RESULTS = {METRICS: "metrics", QUERIES: "results", REPORT: "report"}  # with their kinds
 
 
-def set_aside(folder: Path, names: Sequence[str]) -> None:
+def check_folder(folder: Path, files: Mapping[str, str]) -> None:
+    """Before the work: each of these names in `folder` must be free, or hold an earlier output of its kind."""
+    for name, kind in files.items():
+        check_output(folder / name, kind)
+
+
+def set_aside(folder: Path, names: Iterable[str]) -> None:
     """Move earlier results out of the way, and say so."""
     if present := [name for name in names if (folder / name).exists()]:
         earlier = next(path for number in count(1) if not (path := folder / f"earlier-{number}").exists())
@@ -65,20 +73,22 @@ def start_wandb(logger: "Logger") -> Any:
         ) from error
 
 
-def publish(
-    folder: Path,
-    outcomes: "Outcomes",
-    model: "Model | None",
-    wandb_run: Any = None,
-    extra: dict[str, Any] | None = None,
+def write_results(
+    folder: Path, outcomes: "Outcomes", model: "Model | None", extra: dict[str, Any] | None = None
 ) -> None:
-    """The disk gets the results first, so that no later failure loses them."""
+    """Write the files of `RESULTS`, and print the table."""
     from netvlad.evaluation import report, results
 
-    write_json(folder / METRICS, results.as_json(outcomes) | (extra or {}))
-    write_csv(folder / QUERIES, results.query_rows(outcomes))
+    write_json(folder / METRICS, "metrics", results.as_json(outcomes) | (extra or {}))
+    write_csv(folder / QUERIES, "results", results.query_rows(outcomes))
     print(results.as_text(outcomes))
     report.write_report(folder / REPORT, outcomes, model)
+
+
+def announce(folder: Path, outcomes: "Outcomes", wandb_run: Any) -> None:
+    """Once the results are on disk, where no failure here can lose them."""
+    from netvlad.evaluation import report
+
     log.info("Results are in %s; open %s to see the matches.", folder, REPORT)
     if wandb_run:
         with only_a_warning("Uploading the results to W&B"):

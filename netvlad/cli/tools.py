@@ -1,12 +1,14 @@
 """The commands that take files as ordinary arguments."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from netvlad import guard
 from netvlad.errors import InputError, listing
 from netvlad.signals import on_a_signal_say
 
@@ -22,7 +24,7 @@ Output = Annotated[Path, Option("-o", "--output", help="Where to write.")]
 Root = Annotated[Path | None, Option(help="Names are paths from here. Default: the folder common to IMAGES.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Leave out unreadable images, and name them.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output of this command.")]
 Verify = Annotated[bool, Option("--verify", help="Check the geometry with SIFT and RANSAC.")]
 AsJson = Annotated[bool, Option("--json", help="Print a line of JSON for each image.")]
 RESUMES = "Run the same command again, and it goes on from here."
@@ -55,8 +57,8 @@ def _check_room(model: "Model", folder: Path, images_in_memory: int = 0, images_
     needs.check(model.device, folder, advice, f"Free some, or write to a larger disk. {advice}", quiet_below=GB)
 
 
-def _check_new(output: Path, overwrite: bool) -> None:
-    if output.is_dir() or (output.exists() and not overwrite):
+def _check_new_model(output: Path, overwrite: bool) -> None:
+    if guard.check_output(output, "model") and not overwrite:
         raise InputError(f"{output} exists. Name another file, or add --overwrite.")
 
 
@@ -71,6 +73,7 @@ def embed(
     overwrite: Overwrite = False,
 ) -> None:
     """Write embeddings to OUT.npz, or to OUT.h5 for hloc. A killed run resumes."""
+    guard.protect([model_file])
     images, sizes, skipped = _gather(sources, root, skip_damaged)
 
     from netvlad.devices import pick_devices
@@ -100,7 +103,10 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a model from unlabelled images."""
-    _check_new(output, overwrite)
+    guard.protect([weights])
+    _check_new_model(output, overwrite)
+    if weights and "sift" in kind and weights != "random":
+        raise InputError("--weights is for a backbone, and has no effect on SIFT.")
     if sampling and not kind.startswith("dense-sift"):
         raise InputError("--sampling is for dense-sift-bow and dense-sift-vlad.")
     images = _gather(sources, None, skip_damaged)[0]
@@ -125,6 +131,7 @@ def index(
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Store images in a map, adding to it if it exists."""
+    guard.protect([model_file, positions])
     images = _gather(sources, root, skip_damaged)[0]
 
     from netvlad.model import load
@@ -163,9 +170,12 @@ def search(
     if picture:
         from netvlad.retrieval.picture import check_picture, draw_matches
 
+        guard.protect(path for path in images.values() if picture.exists())  # an earlier picture may be among them
         check_picture(picture, len(images), k)
     stored = Map(map_folder, device=device)
-    if known_only and stored.model.notes.threshold is None and not verify:
+    if known_only and stored.codec:
+        raise InputError("A compressed map's scores are approximate, so no threshold holds. Leave out --known-only.")
+    if known_only and stored.threshold is None and not verify:
         raise InputError(
             f"The map has no threshold. Set one with: netvlad calibrate model={stored.store.model} data=..."
         )
@@ -204,14 +214,19 @@ def pairs(
     root: Root = None,
     device: Device = "auto",
     skip_damaged: SkipDamaged = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Choose image pairs for COLMAP and hloc."""
+    guard.protect([model_file])
+    earlier = guard.check_output(output, "pairs")
     images = _gather(sources, root, skip_damaged)[0]
     names = list(images)
     if unusable := [name for name in names if len(name.split()) > 1 or name.startswith("#")]:
         raise InputError(f"COLMAP and hloc cannot read a name with a space or a leading #. Rename:{listing(unusable)}")
     if len(names) < 2:
         raise InputError("Pairs need at least two images.")
+    if earlier and not overwrite and not set(output.read_bytes().split()) <= set(map(os.fsencode, names)):
+        raise InputError(f"{output} exists and pairs other images. Name another file, or add --overwrite.")
 
     from netvlad.files import write_text
     from netvlad.model import load
@@ -220,7 +235,7 @@ def pairs(
     model = load(model_file, device)
     _check_room(model, output.parent, images_in_memory=len(images))
     found = select_pairs(model, list(images.values()), k, verify)
-    write_text(output, "".join(f"{names[first]} {names[second]}\n" for first, second in found.rows.tolist()))
+    write_text(output, "pairs", "".join(f"{names[first]} {names[second]}\n" for first, second in found.rows.tolist()))
     verified = f", {len(found.rows):,} verified" if verify else ""
     print(f"Pairs: {len(names) * (len(names) - 1) // 2:,} possible, {found.tried:,} tried{verified}. Wrote {output}")
     sizes = ", ".join(map(str, found.components[:10])) + ", ..." * (len(found.components) > 10)
@@ -252,6 +267,8 @@ def export(
     """Write a model as ONNX, and check it against PyTorch."""
     if output.suffix.lower() != ".onnx":
         raise InputError(f"{output} must end in .onnx.")
+    guard.protect([model_file])
+    guard.check_output(output, "ONNX")
     images = list(_gather(int8, None, False)[0].values()) if int8 else []
 
     from netvlad.interop.onnx_export import export_onnx
@@ -266,7 +283,8 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn another NetVLAD tool's weights into a model."""
-    _check_new(output, overwrite)
+    guard.protect([weights])
+    _check_new_model(output, overwrite)
 
     from netvlad.interop.weights import import_weights
 

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
 from pydantic import NonNegativeInt
 from pytorch_lightning import Trainer
 
 from netvlad.aggregation import NetVLAD
-from netvlad.cli import output
-from netvlad.cli.config import CONFIG_FILE, Config, is_dated
+from netvlad.cli import output, run_folder
+from netvlad.cli.config import Config, is_dated
 from netvlad.cli.data import SYNTHETIC, held_out, read_places, readable, sampled_sizes
 from netvlad.cli.options import LARGER_DISK, BackboneOptions, Options, Share, checked
 from netvlad.devices import PRECISIONS
@@ -24,25 +23,26 @@ from netvlad.errors import InputError, only_a_warning
 from netvlad.evaluation.compare import BASELINES, Comparison
 from netvlad.evaluation.results import as_json
 from netvlad.features.backbone import Backbone
-from netvlad.files import write_json, write_text
+from netvlad.files import write_json
 from netvlad.fitting import sizing_for
 from netvlad.images.sizing import Size
 from netvlad.images.survey import digests
 from netvlad.model import Model, load
-from netvlad.places.check import quick_warnings, refuse_shared_images
+from netvlad.places.check import quick_warnings, refuse_shared_images, with_caveats
 from netvlad.places.places import Places, Split
 from netvlad.places.splitting import with_roles, with_splits
-from netvlad.places.table import write_table
 from netvlad.signals import Stopped
 from netvlad.training import run as training_run
 from netvlad.training.cluster import requeue_if_asked
-from netvlad.training.job import CHECKPOINT_FILE, MODEL_FILE, Job
+from netvlad.training.job import MODEL_FILE, Job
 from netvlad.training.settings import TrainingSettings
 from netvlad.training.trainer import create_trainer
 
 log = logging.getLogger(__name__)
 
-RUN_FILES = (CONFIG_FILE, MODEL_FILE, CHECKPOINT_FILE, output.METRICS, output.QUERIES, output.REPORT)
+NO_TEST_SPLIT = (
+    "There is no separate test split. These queries chose the epoch and set the threshold, so the figures flatter."
+)
 
 
 class TrainerOptions(Options, extra="allow"):
@@ -71,7 +71,7 @@ def run(config: Config) -> None:
     logger = output.create_logger(config)
     trainer, precision = create_trainer(config["trainer"], logger, options.output_dir)
     if trainer.is_global_zero:  # only this rank checks, writes and speaks
-        _refuse_old_run(options)
+        run_folder.check(options.output_dir, bool(options.resume), options.overwrite)
     else:
         logging.getLogger("netvlad").setLevel(logging.ERROR)
     places, splits = _read_splits(options)
@@ -85,17 +85,18 @@ def run(config: Config) -> None:
         job.model.notes.trained_on = np.union1d(job.model.notes.trained_on, digests(training.job.train.paths))
     try:
         if trainer.is_global_zero:
-            _claim(job.folder, config, places)
+            run_folder.begin(options.output_dir, job.folder, config, places)
         if validation := training_run.run(training, trainer, precision, options.unknown_precision):
             history = {"best_epoch": training.state.best_epoch, "epochs": training.state.history}
             extra = {"validation": validation.summary(), "training": history}
-            write_json(job.folder / output.METRICS, as_json({job.model.method: validation}) | extra)  # before the test
+            # In case the test fails.
+            write_json(job.folder / output.METRICS, "metrics", as_json({job.model.method: validation}) | extra)
             _test(options, job, splits[-1], precision, wandb_run, extra)
     except Stopped as stop:
         if not trainer.is_global_zero:
             sys.exit(0)  # after a failed rank, a launcher would kill the first one before it has spoken
-        stop.way_on = f"Go on with: netvlad train resume={shlex.quote(str(job.folder))}"
-        if not is_dated(job.folder):  # a requeued job would make itself another folder
+        stop.way_on = f"Go on with: netvlad train resume={shlex.quote(str(options.output_dir))}"
+        if not is_dated(options.output_dir):  # a requeued job would make itself another folder
             requeue_if_asked(stop.signal)
         raise
 
@@ -105,7 +106,15 @@ def _plan_job(options: TrainOptions, splits: list[Split], trainer: Trainer, prec
     train, val, *test = splits
     sizes = sampled_sizes([train, val])
     model = create_model(options, sizes)
-    job = Job(model, train, val, sizes, options, options.trainer.max_epochs, options.output_dir, not options.model)
+    folder = run_folder.working_folder(options.output_dir, bool(options.resume))
+    scratch, finished = (
+        Path(options.cache.dir or options.output_dir),
+        bool(options.resume) and (folder / output.METRICS).exists(),
+    )
+    job = Job(
+        model, train, val, sizes, options, options.trainer.max_epochs, folder, scratch, not options.model, finished
+    )
+    job.check_whitening()
     if trainer.is_global_zero:
         less_memory = "Lower recipe.batch_queries, recipe.clusters or backbone.pixels, or train fewer layers."
         needs = job.needs(PRECISIONS[precision], *test)
@@ -123,25 +132,20 @@ def _with_readable_images(job: Job, options: TrainOptions, trainer: Trainer) -> 
 
 def _test(options: TrainOptions, job: Job, split: Split, precision: str, wandb_run: Any, extra: Config) -> None:
     folder, model, demo = job.folder, job.model, options.data["name"] == "demo"
-    if wandb_run:
-        with only_a_warning("Uploading the model to W&B"):
-            wandb_run.log_artifact(str(folder / MODEL_FILE), f"model-{wandb_run.id}", "model")
     (split,), sizes = readable([split], options.skip_damaged, folder / output.SKIPPED)
-    split = replace(split, caveats=split.caveats + (SYNTHETIC,) * demo)
+    caveats = [SYNTHETIC] * demo + [NO_TEST_SPLIT] * (split.name == "val")
+    split = with_caveats(replace(split, caveats=(*split.caveats, *caveats)))
     baselines = BASELINES if demo else []
     comparison = Comparison(model, baselines, options.backbone.create, model.device, job.scratch, precision)
-    output.publish(folder, comparison.run(split, sizes), model, wandb_run, extra)
+    outcomes = comparison.run(split, sizes)
+    output.write_results(folder, outcomes, model, extra)
+    run_folder.finish(options.output_dir, folder)
+    if wandb_run:
+        with only_a_warning("Uploading the model to W&B"):
+            wandb_run.log_artifact(str(options.output_dir / MODEL_FILE), f"model-{wandb_run.id}", "model")
+    output.announce(options.output_dir, outcomes, wandb_run)
     if demo:
-        print(_next_steps(folder, Path(options.data["root"])))
-
-
-def _refuse_old_run(options: TrainOptions) -> None:
-    folder = options.output_dir
-    if not (options.resume or options.overwrite) and any((folder / name).exists() for name in RUN_FILES):
-        raise InputError(
-            f"{folder} already holds a run. Choose another output_dir, go on with resume={folder}, "
-            "or replace it with overwrite=true."
-        )
+        print(_next_steps(options.output_dir, Path(options.data["root"])))
 
 
 def _quieten_lightning() -> None:
@@ -171,7 +175,7 @@ def create_model(options: TrainOptions, sizes: list[Size]) -> Model:
         model = load(options.model, "cpu")
         if not (isinstance(model.features, Backbone) and isinstance(model.aggregation, NetVLAD)):
             raise InputError(f"{options.model} is a {model.method} model. Only NetVLAD models can be fine-tuned.")
-        model.whitening = model.stored_fingerprint = model.notes.threshold = model.notes.precision = None
+        model.whitening = model.notes.threshold = model.notes.precision = None
         model.sizing = sizing_for(model.features, sizes, pixels) if pixels else model.sizing
         model.features.train_from(layer)
         return model
@@ -179,15 +183,6 @@ def create_model(options: TrainOptions, sizes: list[Size]) -> Model:
     backbone.train_from(layer)
     netvlad = NetVLAD(options.recipe.clusters, backbone.dim, options.recipe.init == "distance", options.recipe.sides)
     return Model(sizing_for(backbone, sizes, pixels), backbone, netvlad)
-
-
-def _claim(folder: Path, config: Config, places: Places) -> None:
-    """Only now that the input is known to be good does an old run give way."""
-    if not config["resume"]:
-        for name in RUN_FILES:
-            (folder / name).unlink(missing_ok=True)
-    write_text(folder / CONFIG_FILE, OmegaConf.to_yaml(config))
-    write_table(places, folder / output.SPLIT)
 
 
 def _next_steps(folder: Path, street: Path) -> str:

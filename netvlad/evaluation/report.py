@@ -96,7 +96,7 @@ def write_report(path: Path, outcomes: Outcomes, model: Model | None) -> None:
             file_name=lambda path: Path(path).name,
         )
     )
-    write_text(path, page)
+    write_text(path, "report", page)
 
 
 def send_to_wandb(run: Any, outcomes: Outcomes) -> None:

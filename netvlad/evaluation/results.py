@@ -6,6 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from netvlad.evaluation.recall import RANKS, Outcome
+from netvlad.evaluation.unknown import few_queries
 
 Outcomes = Mapping[str, Outcome]
 
@@ -24,8 +25,20 @@ def protocol(outcomes: Outcomes) -> dict[str, Any]:
         "chance_recall": {str(rank): split.chance_recall(rank) for rank in RANKS},
         "one_view_a_panorama": split.database.panoramas is not None,
         "other_visits_only": split.database.other_visits_only,
-        "caveats": list(split.caveats),
+        "caveats": [*split.caveats, *_doubts(outcomes)],
     }
+
+
+def _doubts(outcomes: Outcomes) -> Iterator[str]:
+    """What the figures themselves say against their meaning."""
+    first = next(iter(outcomes.values()))
+    split = first.split
+    at_chance = [name for name, outcome in outcomes.items() if outcome.interval(1)[0] <= split.chance_recall(1)]
+    if at_chance:
+        advice = " Check that each position belongs to its image." if len(at_chance) == len(outcomes) else ""
+        yield f"The R@1 of {', '.join(at_chance)} is no better than chance, within its interval.{advice}"
+    if first.unknown_places:
+        yield from few_queries(split)
 
 
 def protocol_lines(outcomes: Outcomes) -> Iterator[str]:

@@ -9,6 +9,15 @@ from netvlad.places.splitting import directions
 from netvlad.retrieval.descriptors import Descriptors
 
 HALVES = 4
+MIN_QUERIES = 100  # with fewer, a precision of 80% has a 95% interval of over 8 points either way
+
+
+def few_queries(split: Split) -> list[str]:
+    """A note if the split is too small to set or to score a threshold on."""
+    count = int((split.positives > 0).sum())
+    if count >= MIN_QUERIES:
+        return []
+    return [f"Only {count} {split.name} queries have a match: too few to trust an unknown-place threshold on."]
 
 
 def half_map_trials(model: Model, split: Split, descriptors: Descriptors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -5,7 +5,8 @@ import json
 import logging
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from netvlad.errors import InputError
-from netvlad.files import open_arrays, replacing, write_arrays
+from netvlad.files import Arrays, replacing, write_arrays
+from netvlad.guard import check_output
 from netvlad.images.sizing import Size
 from netvlad.model import Model, histograms
 from netvlad.work import in_threads
@@ -23,21 +25,30 @@ log = logging.getLogger(__name__)
 PART_VERSION = 1
 
 
-def check_target(path: Path, model: Model, names: Iterable[str], overwrite: bool) -> None:
-    """A file is replaced unasked only by one that holds all it held."""
+def check_target(path: Path, model: Model, images: Mapping[str, str], overwrite: bool) -> None:
+    """A file is replaced unasked only by one that holds all it held. `images` maps names to paths."""
     if path.suffix.lower() not in (".npz", ".h5"):
         raise InputError(f"Cannot tell the format of {path}. End its name in .npz, or in .h5 for hloc.")
     if model.is_sparse and path.suffix.lower() == ".h5":
         raise InputError("hloc reads dense descriptors only. Write a bag-of-words model's histograms to .npz.")
-    if overwrite or not path.exists():
+    if not check_output(path, "embeddings") or overwrite:
         return
-    try:
-        fingerprint, held = _read_npz(path) if path.suffix.lower() == ".npz" else _read_h5(path)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        fingerprint, held = None, []
-    if fingerprint != model.fingerprint or not set(held) <= set(names):
-        what = "other images" if fingerprint == model.fingerprint else "something other than this model's embeddings"
-        raise InputError(f"{path} exists and holds {what}. Name another file, or add --overwrite.")
+    fingerprint, held = _read_sources(path)
+    if fingerprint != model.fingerprint:
+        what = "another model's embeddings"
+    elif held is None:
+        what = "embeddings with no record of their files"
+    elif not np.isin(held, _sources(images)).all():
+        what = "other images, or ones that have changed or moved since"
+    else:
+        return
+    raise InputError(f"{path} exists and holds {what}. Name another file, or add --overwrite.")
+
+
+def _sources(images: Mapping[str, str]) -> np.ndarray:
+    """For each image, 8 bytes that change with its name, or with its file's path, size or time."""
+    files = ((name, path, (status := Path(path).stat()).st_size, status.st_mtime_ns) for name, path in images.items())
+    return np.frombuffer(b"".join(hashlib.sha256(ascii(file).encode()).digest()[:8] for file in files), np.uint64)
 
 
 def write_embeddings(
@@ -47,48 +58,58 @@ def write_embeddings(
 
     Finished parts wait in a hidden folder beside `path` until all are done.
     """
-    folder, model, paths = _parts_folder(path), models[0], list(images.values())
+    folder, model, paths, sources = _parts_folder(path), models[0], list(images.values()), _sources(images)
+    fingerprint = model.fingerprint
     bounds = [len(paths) * worker // len(models) for worker in range(len(models) + 1)]
 
     def embed_share(worker: int) -> list[Path]:
-        return _embed_parts(folder / str(worker), models[worker], paths[bounds[worker] : bounds[worker + 1]])
+        share = slice(bounds[worker], bounds[worker + 1])
+        return _embed_parts(folder / str(worker), models[worker], fingerprint, paths[share], sources[share])
 
     workers = range(len(models))
     shares = list(
         in_threads(embed_share, workers, len(models), len(models)) if models[1:] else map(embed_share, workers)
     )
     parts = (_read_part(file) for files in shares for file in files)
-    with replacing(path) as scratch:
+    facts = {"fingerprint": fingerprint, "skipped": np.array(skipped, str), "sources": sources}
+    with replacing(path, "embeddings") as scratch:
         if path.suffix.lower() == ".h5":
-            _write_h5(scratch, model, list(images), sizes, skipped, parts)
+            _write_h5(scratch, list(images), sizes, facts | {"skipped": json.dumps(list(skipped))}, parts)
         else:
-            _write_npz(scratch, model, list(images), skipped, parts)
+            _write_npz(scratch, model, list(images), facts, parts)
     shutil.rmtree(folder)
 
 
 def finished_images(path: Path) -> int:
     """How many images an earlier, stopped run for `path` has left on disk."""
-    files = _parts_folder(path).glob("*/[0-9]*.safetensors")
-    return sum(open_arrays(file, "part", PART_VERSION)[0]["images"] for file in files)
+    images = 0
+    for file in _parts_folder(path).glob("*/[0-9]*.safetensors"):
+        with suppress(InputError):
+            images += Arrays(file, "part", PART_VERSION).header["images"]
+    return images
 
 
 def _parts_folder(path: Path) -> Path:
     return path.with_name(f".{path.name}.parts")
 
 
-def _stamp(model: Model, paths: Sequence[str]) -> str:
+def _stamp(fingerprint: str, sources: np.ndarray) -> str:
     """Changes with the model, or with any of the files."""
-    files = [(path, (status := Path(path).stat()).st_size, status.st_mtime_ns) for path in paths]
-    return hashlib.sha256(json.dumps([model.fingerprint, files]).encode()).hexdigest()
+    return hashlib.sha256(fingerprint.encode() + sources.tobytes()).hexdigest()
 
 
-def _embed_parts(folder: Path, model: Model, paths: list[str]) -> list[Path]:
+def _embed_parts(folder: Path, model: Model, fingerprint: str, paths: list[str], sources: np.ndarray) -> list[Path]:
     files: list[Path] = []
     done = 0
     for number in count():
         file = folder / f"{number}.safetensors"
-        header = open_arrays(file, "part", PART_VERSION)[0] if file.exists() else None
-        if not header or header["stamp"] != _stamp(model, paths[done : done + header["images"]]):
+        try:
+            header = Arrays(file, "part", PART_VERSION).header
+            _read_part(file)
+        except InputError:  # it is missing, or damaged
+            file.unlink(missing_ok=True)
+            break
+        if header["stamp"] != _stamp(fingerprint, sources[done : done + header["images"]]):
             break
         files.append(file)
         done += header["images"]
@@ -101,21 +122,21 @@ def _embed_parts(folder: Path, model: Model, paths: list[str]) -> list[Path]:
             rows = histograms(encoded, model.dim)
             arrays = {"data": rows.data, "indices": rows.indices.astype(np.int32), "lengths": np.diff(rows.indptr)}
         files.append(folder / f"{len(files)}.safetensors")
-        header = {"images": len(encoded), "stamp": _stamp(model, paths[done : done + len(encoded)])}
+        header = {"images": len(encoded), "stamp": _stamp(fingerprint, sources[done : done + len(encoded)])}
         write_arrays(files[-1], "part", PART_VERSION, header, arrays)
         done += len(encoded)
     return files
 
 
 def _read_part(file: Path) -> dict[str, np.ndarray]:
-    arrays = open_arrays(file, "part", PART_VERSION)[1]
-    return {name: arrays.get_tensor(name) for name in arrays.keys()}  # noqa: SIM118
+    arrays = Arrays(file, "part", PART_VERSION)
+    return {name: arrays[name] for name in arrays.names}
 
 
 def _write_npz(
-    path: Path, model: Model, names: list[str], skipped: Sequence[str], parts: Iterator[dict[str, np.ndarray]]
+    path: Path, model: Model, names: list[str], facts: dict[str, Any], parts: Iterator[dict[str, np.ndarray]]
 ) -> None:
-    arrays: dict[str, Any] = {"names": names, "fingerprint": model.fingerprint, "skipped": np.array(skipped, str)}
+    arrays: dict[str, Any] = {"names": names, **facts}
     if model.is_sparse:  # scipy.sparse.load_npz reads these
         data, indices, lengths = zip(*((p["data"], p["indices"], p["lengths"]) for p in parts), strict=True)
         arrays |= {"format": b"csr", "shape": (len(names), model.dim), "_is_array": True}
@@ -133,35 +154,25 @@ def _write_npz(
 
 
 def _write_h5(
-    path: Path,
-    model: Model,
-    names: list[str],
-    sizes: Sequence[Size],
-    skipped: Sequence[str],
-    parts: Iterator[dict[str, np.ndarray]],
+    path: Path, names: list[str], sizes: Sequence[Size], facts: dict[str, Any], parts: Iterator[dict[str, np.ndarray]]
 ) -> None:
     import h5py
 
     vectors = (vector for part in parts for vector in part["vectors"])
     with h5py.File(path, "w", libver="latest") as file:
         # hloc takes the parent of any dataset for an image, so the rest goes in attributes.
-        file.attrs.update(fingerprint=model.fingerprint, skipped=json.dumps(list(skipped)))
+        file.attrs.update(facts)
         for name, size, vector in zip(names, sizes, vectors, strict=True):
             group = file.create_group(name)
             group["global_descriptor"], group["image_size"] = vector, np.array(size)
 
 
-def _read_npz(path: Path) -> tuple[str | None, list[str]]:
-    with np.load(path) as file:
-        return str(file["fingerprint"]), file["names"].tolist()
-
-
-def _read_h5(path: Path) -> tuple[str | None, list[str]]:
+def _read_sources(path: Path) -> tuple[str, np.ndarray | None]:
+    """The fingerprint of an earlier output, and its `_sources` unless 0.2.0 wrote it."""
+    if zipfile.is_zipfile(path):
+        with np.load(path) as arrays:
+            return str(arrays["fingerprint"]), arrays.get("sources")
     import h5py
 
-    entries: list[str] = []
     with h5py.File(path) as file:
-        file.visit(entries.append)
-        return file.attrs["fingerprint"], [
-            entry.rpartition("/")[0] for entry in entries if entry.endswith("/image_size")
-        ]
+        return file.attrs["fingerprint"], file.attrs.get("sources")

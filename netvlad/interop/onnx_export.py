@@ -48,7 +48,7 @@ def export_onnx(model: Model, path: Path, int8_images: Sequence[str] = ()) -> st
         raise InputError("--int8 is for CNNs. Export this transformer without it.")
     width, height = model.sizing((640, 480))
     module = Exported(model).eval().requires_grad_(False)
-    with tempfile.TemporaryDirectory() as folder, replacing(path) as scratch:
+    with tempfile.TemporaryDirectory() as folder, replacing(path, "ONNX") as scratch:
         exact = Path(folder, "float32.onnx") if int8_images else scratch
         _trace(module, (width, height), any_size, exact)
         session = runtime.InferenceSession(exact)

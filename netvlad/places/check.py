@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial import cKDTree
 
 from netvlad.errors import InputError, listing
-from netvlad.files import replacing
+from netvlad.files import write_figure
 from netvlad.images.survey import digest, survey
 from netvlad.places.geography import earth_centred
 from netvlad.places.places import Places, Split
 
 FAR = 500_000  # metres from the middle of the data
 PLAUSIBLE_LATITUDES = (-60, 80)
+HIGH_CHANCE = 50  # percent
+DEGREE_STEP = 0.01  # photos this close are a kilometre apart if the numbers are degrees
 
 
 def duplicates(paths: Sequence[str]) -> list[list[int]]:
@@ -64,8 +68,43 @@ def position_warnings(places: Places) -> Iterator[str]:
         zero = ~places.positions[:, :2].any(1)
         if zero.any() and np.median(np.abs(places.positions[:, 1])) > FAR:
             yield f"{zero.sum()} images lie at (0, 0), far from the rest:{listing(places.paths[zero].tolist())}"
-        if np.ptp(places.positions, axis=0).max() <= places.radius:
+        if _look_like_degrees(places):
+            yield "x and y look like degrees, and are read as metres. If they are, name them longitude and latitude."
+        elif np.ptp(places.positions, axis=0).max() <= places.radius:
             yield "All images lie within the radius of each other. Are x and y in metres? Lower data.radius."
+
+
+def _look_like_degrees(places: Places) -> bool:
+    spots = np.unique(places.positions[:: len(places) // 10_000 + 1, :2], axis=0)
+    if len(spots) < 2 or np.abs(spots).max() > 180:
+        return False
+    return bool(np.median(cKDTree(spots).query(spots, 2)[0][:, 1]) < DEGREE_STEP)
+
+
+def copied_queries(split: Split) -> list[str]:
+    """A note if any query is the very file of a database image."""
+    first_query = len(split.database)
+    groups = [rows for rows in duplicates(split.paths) if rows[0] < first_query]
+    copies = sum(row >= first_query for rows in groups for row in rows)
+    if not copies:
+        return []
+    share = f"{copies} of the {len(split.queries)} {split.name} queries"
+    return [f"{share} are copies of database images, which any method finds."]
+
+
+def with_caveats(split: Split) -> Split:
+    """The split, with all that would make a result on it mean less than it seems to."""
+    everything = Places(
+        np.array(split.paths, object),
+        np.concatenate([split.database.positions, split.queries.positions]),
+        geographic=None
+        if split.database.geographic is None
+        else np.concatenate([split.database.geographic, split.queries.geographic]),
+        radius=split.radius,
+        unit=split.database.unit,
+    )
+    found = [*position_warnings(everything), *easy_split_warnings(split), *copied_queries(split)]
+    return replace(split, caveats=(*split.caveats, *found))
 
 
 def split_warnings(split: Split) -> Iterator[str]:
@@ -75,6 +114,15 @@ def split_warnings(split: Split) -> Iterator[str]:
         yield (
             f"{lonely} {split.name} queries have no database image within {split.radius:g} {unit}. "
             f"A radius of {helpful:,.0f} {unit} would give one to half of them."
+        )
+    yield from easy_split_warnings(split)
+
+
+def easy_split_warnings(split: Split) -> Iterator[str]:
+    if (chance := split.chance_recall(1)) >= HIGH_CHANCE:
+        yield (
+            f"A random {split.name} database image is a right answer {chance:.0f}% of the time, so recall says little. "
+            "Lower data.radius or data.tolerance, or add places."
         )
     if split.queries.visits is not None:
         queries, database, _ = split.pairs(split.radius)
@@ -113,5 +161,4 @@ def plot_splits(places: Places, path: Path) -> None:
                 axes.plot(*points.T, style, color=colour, markersize=4, alpha=0.5, label=f"{name or 'unused'} {role}")
     axes.set(aspect="equal", adjustable="datalim", xlabel=f"east ({places.unit})", ylabel=f"north ({places.unit})")
     figure.legend(loc="outside upper center", ncols=4)
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=120)
+    write_figure(path, figure, dpi=120)

@@ -1,11 +1,12 @@
 """A generated street for trying the pipeline: distinct house fronts, revisited from other spots in other light."""
 
-import shutil
+import re
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from netvlad.errors import InputError
 from netvlad.files import PathLike
 from netvlad.places.folders import read_folders
 from netvlad.places.places import Places
@@ -31,12 +32,23 @@ def make_demo(root: PathLike, train: int = 400, val: int = 100, test: int = 150,
 
     finished = Path(root, f".street-{train}-{val}-{test}-{seed}")
     if not finished.exists():
-        for earlier in Path(root).glob(".street-*"):
-            shutil.rmtree(Path(root, "images"))
-            earlier.unlink()
+        _clear(Path(root))
+        begun = Path(root, ".street-unfinished")
+        begun.parent.mkdir(parents=True, exist_ok=True)
+        begun.touch()
         list(in_threads(photograph, range(len(splits))))
-        finished.touch()
+        begun.replace(finished)
     return read_folders(root)
+
+
+def _clear(root: Path) -> None:
+    """Remove an earlier generated street. A folder that holds anything else is refused."""
+    markers = list(root.glob(".street-*"))
+    files = [path for path in (root / "images").rglob("*") if not path.is_dir()]
+    if foreign := [path for path in files if not (markers and re.fullmatch(r"@-?\d+\.\d\d@[0-3]@\.jpg", path.name))]:
+        raise InputError(f"The demo is written to {root}, which holds {foreign[0]}. Choose another output_dir.")
+    for path in files + markers:
+        path.unlink()
 
 
 def _colour(random: np.random.Generator, low: int, high: int) -> tuple[int, ...]:

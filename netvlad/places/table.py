@@ -98,4 +98,4 @@ def write_table(places: Places, path: PathLike) -> None:
         columns["session"] = ["" if visit == UNKNOWN_VISIT else visit for visit in places.visits.tolist()]
     if places.headings is not None:
         columns["heading"] = ["" if np.isnan(heading) else heading for heading in places.headings.tolist()]
-    write_csv(path, [list(columns), *zip(*columns.values(), strict=True)])
+    write_csv(path, "split", [list(columns), *zip(*columns.values(), strict=True)])

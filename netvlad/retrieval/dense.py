@@ -142,5 +142,13 @@ class CompressedIndex:
         if self.scanner is None:
             self.scanner = faiss.IndexIVFPQFastScan(self.store)
             self.scanner.nprobe = min(max(self.store.nlist // 10, 100), self.store.nlist)  # more gives nonsense
-        scores, ids = self.scanner.search(self.codec.project(queries), k)
-        return Ranking(ids, scores).keep((ids >= 0) & queries.any(1, keepdims=True), k)
+            self.store.nprobe = self.scanner.nprobe
+        projected, has_features = self.codec.project(queries), np.count_nonzero(queries, axis=1) > 0
+        # For k = 1, FAISS's fast scan lets a high score overflow. It has also been seen to return nothing.
+        scores, ids = self.scanner.search(projected, max(k, 2))
+        if len(self) and (missed := has_features & (ids[:, 0] < 0)).any():
+            scores[missed], ids[missed] = self.store.search(projected[missed], max(k, 2))
+        # Projecting and coding shorten a vector. Against its own code, a query should score 1.
+        own = (projected * self.store.sa_decode(self.store.sa_encode(projected))).sum(1, keepdims=True)
+        scores = np.clip(np.where(ids >= 0, scores, 0) / np.maximum(own, 1e-6), -1, 1)
+        return Ranking(ids, scores).keep((ids >= 0) & has_features[:, None], k)

@@ -1,7 +1,7 @@
 """A stored map: images of known places, and everything needed to find a photo among them."""
 
+import logging
 import os
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from netvlad.errors import InputError
+from netvlad.errors import InputError, listing
 from netvlad.features.local import ImageFeatures, LocalFeatures
 from netvlad.features.sift import SIFT_PIXELS, Sift
-from netvlad.files import PathLike, open_arrays, write_arrays
+from netvlad.files import Arrays, PathLike, write_arrays
 from netvlad.images.decode import Source, reduced_jpeg
 from netvlad.images.survey import digests, header_size, read_all
-from netvlad.model import Encoded, Images, Model, as_list, load
+from netvlad.model import Encoded, Images, Model, as_list, load, read_header
 from netvlad.places.locate import Position, positions_of
+from netvlad.retrieval.catalogue import Catalogue, Entry
 from netvlad.retrieval.index import build_index
 from netvlad.retrieval.matching import Matcher
+from netvlad.retrieval.positions import checked_position
 from netvlad.retrieval.ranking import Index
 from netvlad.retrieval.rerank import Reranker
-from netvlad.retrieval.segment import Segment, write_segment
+from netvlad.retrieval.segment import write_segment
 from netvlad.retrieval.store import FORMAT_VERSION, Store
 from netvlad.retrieval.verify import MIN_INLIERS, Verifier
 from netvlad.whitening import spread
@@ -29,6 +31,8 @@ from netvlad.work import in_threads, progress
 
 if TYPE_CHECKING:
     from netvlad.retrieval.dense import Codec
+
+log = logging.getLogger(__name__)
 
 SEGMENT_IMAGES = 1024
 QUERY_CHUNK = 256
@@ -40,8 +44,8 @@ class Match:
     name: str
     score: float  # cosine similarity
     position: Position | None
-    row: int  # in the order of adding
-    known: bool | None  # whether the score reaches the model's calibrated threshold, if it has one
+    row: int  # in the order of adding; a repeated frame is not stored, but counts
+    known: bool | None  # whether the score reaches the map's threshold, if it has one
     points: np.ndarray | None = field(default=None, repr=False, compare=False)  # (inliers, 4): x, y, x', y'
 
     @property
@@ -58,18 +62,22 @@ class Map:
         if model is None and not self.store.exists():
             raise InputError(f"There is no map in {folder}. Make one with: netvlad index MODEL IMAGES -o MAP")
         self.model = model or load(self.store.model, device)
-        self.fingerprint = self.model.fingerprint
-        self.segments: list[Segment] = []
-        self.starts = [0]
+        self.fingerprint = model.fingerprint if model else read_header(self.store.model)["fingerprint"]
+        self.catalogue = Catalogue(self.store, self.fingerprint)
         self.codec: Codec | None = None
         self._index: Index | None = None
         self._indexed = 0  # segments
-        self._digests: set[bytes] = set()
-        self._digested = 0
-        self._refresh()
+        self._glance = self.model.glance()
+        self._held_at_first = len(self)
 
     def __len__(self) -> int:
-        return self.starts[-1]
+        self._refresh()
+        return len(self.catalogue)
+
+    @property
+    def threshold(self) -> float | None:
+        """The score that makes a match `known`. A compressed map has none: its scores are not the model's."""
+        return None if self.codec else self.model.notes.threshold
 
     def add(
         self,
@@ -81,42 +89,78 @@ class Map:
     ) -> int:
         """Store the images that the map lacks, judged by content, and return their number.
 
-        Positions default to those in `@` names or EXIF. `photos` keeps a reduced copy of each image, for
-        verifying, re-ranking and pictures. `compress` makes a new dense map small and approximate.
+        Positions default to those in `@` names or EXIF. Those given for images that the map holds replace theirs.
+        A name that another image has is lengthened. `photos` keeps a reduced copy of each image, for verifying,
+        re-ranking and pictures. `compress` makes a new dense map small and approximate.
         """
         images = as_list(images)
         if any(given is not None and len(given) != len(images) for given in (names, positions)):
             raise InputError("Give as many names and positions as images.")
+        located = [None] * len(images) if positions is None else [checked_position(given) for given in positions]
+        paths = [str(image) if isinstance(image, str | os.PathLike) else None for image in images]
+        wanted = paths if names is None else [str(name) for name in names]
+        self._check_model()
         read_all(header_size, images)
         contents = digests(images)
         with self.store.writing():
             self._refresh()
-            rows = self._new_rows(contents)
+            entries, next_row = self.catalogue.enter(contents, wanted, paths, self._held_at_first)
             if compress and not self.codec:
-                self._fit_codec([images[row] for row in rows])
+                self._fit_codec([images[entry.given] for entry in entries])
             if self.store.read() is None:
                 self.model.save(self.store.model)
-                self.store.commit(self.fingerprint, 0, False)
-            with progress("Indexing", len(rows)) as bar:
-                for start in range(0, len(rows), SEGMENT_IMAGES):
-                    part = rows[start : start + SEGMENT_IMAGES]
-                    chosen = [images[row] for row in part]
-                    encoded, keypoints = self._encode(chosen)
-                    copied = chosen if photos and not self.codec else []
-                    write_segment(
-                        self.store.segment(len(self.segments)),
-                        self.fingerprint,
-                        [names[row] for row in part] if names else self._default_names(chosen),
-                        contents[part],
-                        [positions[row] for row in part] if positions else positions_of(chosen),
-                        self.codec.encode(np.asarray(encoded)) if self.codec else encoded,
-                        list(in_threads(lambda image: reduced_jpeg(image, SIFT_PIXELS), copied)),
-                        keypoints,
-                    )
-                    self.store.commit(self.fingerprint, len(self.segments) + 1, bool(self.codec))
-                    self._refresh()
+                self._commit()
+            self._correct_positions(contents, located)
+            with progress("Indexing", len(entries)) as bar:
+                for start in range(0, len(entries), SEGMENT_IMAGES):
+                    part = entries[start : start + SEGMENT_IMAGES]
+                    self._append(part, images, contents, located, photos)
                     bar.update(len(part))
-        return len(rows)
+            if next_row > self.catalogue.next_row:
+                self._commit(rows=next_row)
+        if renamed := [entry.name for entry in entries if wanted[entry.given] not in (None, entry.name)]:
+            log.warning(
+                "Note: other images had the names of %d of these, which are now:%s", len(renamed), listing(renamed)
+            )
+        return len(entries)
+
+    def _correct_positions(self, contents: np.ndarray, positions: Sequence[Position | None]) -> None:
+        held = zip(self.catalogue.ids_of(contents), positions, strict=True)
+        given = {image: position for image, position in held if image is not None and position}
+        if changed := self.catalogue.write_corrections(given):
+            self._commit(corrections=self.catalogue.manifest.corrections + 1)
+            log.info("Updated the positions of %d images that the map held", changed)
+
+    def _append(
+        self,
+        entries: Sequence[Entry],
+        images: Sequence[Source],
+        contents: np.ndarray,
+        positions: Sequence[Position | None],
+        photos: bool,
+    ) -> None:
+        """Write and commit one segment."""
+        given, rows, names = map(list, zip(*entries, strict=True))
+        chosen, number = [images[place] for place in given], len(self.catalogue.segments)
+        own = iter(positions_of([images[place] for place in given if not positions[place]]))
+        encoded, keypoints = self._encode(chosen)
+        copied = chosen if photos and not self.codec else []
+        write_segment(
+            self.store.segment(number),
+            self.fingerprint,
+            rows,
+            names,
+            contents[given],
+            [positions[place] or next(own) for place in given],
+            self.codec.encode(np.asarray(encoded)) if self.codec else encoded,
+            list(in_threads(lambda image: reduced_jpeg(image, SIFT_PIXELS), copied)),
+            keypoints,
+        )
+        self._commit(segments=number + 1, rows=rows[-1] + 1)
+
+    def _commit(self, **changes: Any) -> None:
+        self.store.commit(self.catalogue.manifest._replace(compressed=bool(self.codec), **changes))
+        self._refresh()
 
     def search(
         self, images: Images, k: int = 5, verify: bool = False, rerank: int = 0, skip_recent: int = 0
@@ -134,13 +178,15 @@ class Map:
         depth = rerank
         if verify:
             matcher, depth = Verifier(self.model.device, self.model), max(k, VERIFY_DEPTH)
-        wanted = min(max(k, depth), len(self))
+        self._check_model()
+        held = len(self)
+        wanted, allowed = min(max(k, depth), held), self.catalogue.ids_before(self.catalogue.next_row - skip_recent)
         images, results = as_list(images), []
         for start in range(0, len(images), QUERY_CHUNK):
             chunk = images[start : start + QUERY_CHUNK]
             encoded, keypoints = self._encode(chunk, query=True)
-            ranking = self.index().search(encoded, max(min(wanted + skip_recent, len(self)), 1))
-            ranking = ranking.keep(ranking.ids < len(self) - skip_recent, wanted)
+            ranking = self.index().search(encoded, max(min(wanted + held - allowed, held), 1))
+            ranking = ranking.keep(ranking.ids < allowed, wanted)
             evidence: list[list[np.ndarray]] = [[] for _ in chunk]
             if matcher:
                 queries, stored = matcher.loader(keypoints or chunk), partial(self._local_features, matcher)
@@ -151,48 +197,45 @@ class Map:
         return results
 
     def photo(self, row: int) -> bytes:
-        """The map's reduced JPEG of an image."""
-        segment, place = self._find(row)
+        """The map's reduced JPEG of the image in a match's `row`."""
+        segment, place = self.catalogue.find(self.catalogue.ids_before(row))
         return segment.photo(place)
 
     def index(self) -> Index:
         if self._index is None:
             self._index = self.codec.new_index() if self.codec else build_index(self.model)
-        for segment in self.segments[self._indexed :]:
+        for segment in self.catalogue.segments[self._indexed :]:
             self._index.add(segment.encoded())
             self._indexed += 1
         return self._index
 
     def _refresh(self) -> None:
         """Take in what this or another writer has committed."""
-        state = self.store.read()
-        if state is None:
+        manifest = self.store.read()
+        if manifest is None:
             return
-        if state["fingerprint"] != self.fingerprint:
+        if manifest.fingerprint != self.fingerprint:
             raise InputError(
                 f"The map {self.store.folder} was made with another model. "
                 f"Use its own, {self.store.model}, or name a new map."
             )
-        if state["compressed"] and not self.codec:
+        if manifest.compressed and not self.codec:
             from netvlad.retrieval.dense import Codec
 
-            file = open_arrays(self.store.codec, "map codec", FORMAT_VERSION)[1]
-            self.codec, self._index = Codec(file.get_tensor("projection"), file.get_tensor("quantiser")), None
-        for number in range(len(self.segments), state["segments"]):
-            self.segments.append(Segment(self.store.segment(number), self.fingerprint))
-            self.starts.append(len(self) + len(self.segments[-1].names))
+            file = Arrays(self.store.codec, "map codec", FORMAT_VERSION)
+            self.codec, self._index = Codec(file["projection"], file["quantiser"]), None
+        self.catalogue.follow(manifest)
 
-    def _new_rows(self, contents: np.ndarray) -> list[int]:
-        for segment in self.segments[self._digested :]:
-            self._digests.update(segment.digests.tolist())
-        self._digested = len(self.segments)
-        first_rows = np.sort(np.unique(contents, return_index=True)[1]).tolist()
-        return [row for row in first_rows if bytes(contents[row]) not in self._digests]
+    def _check_model(self) -> None:
+        """The caller may have gone on training the model that it gave."""
+        if (glance := self.model.glance()) != self._glance and self.model.fingerprint != self.fingerprint:
+            raise InputError(f"The model has changed since the map {self.store.folder} was opened. Make a new map.")
+        self._glance = glance
 
     def _fit_codec(self, images: Sequence[Source]) -> None:
         from netvlad.retrieval.dense import MAX_TRAINING, Codec
 
-        if self.model.is_sparse or len(self):
+        if self.model.is_sparse or len(self.catalogue):
             raise InputError("Only a new map of a dense model can be compressed.")
         Codec.check_size(len(images))
         most = min(MAX_TRAINING, 2**28 // self.model.dim)
@@ -211,25 +254,14 @@ class Map:
         rows = [row for window in self.model.map_features(with_features, images) for row in window]
         return self.model.finish([row[0] for row in rows]), [row[1] for row in rows]
 
-    def _local_features(self, matcher: Matcher, rows: list[int]) -> list[ImageFeatures]:
+    def _local_features(self, matcher: Matcher, ids: list[int]) -> list[ImageFeatures]:
         if isinstance(self.model.features, Sift):
-            return [matcher.prepare(segment.keypoints(place)) for segment, place in map(self._find, rows)]
-        return matcher.extract([self.photo(row) for row in rows])
+            return [matcher.prepare(segment.keypoints(place)) for segment, place in map(self.catalogue.find, ids)]
+        return matcher.extract([segment.photo(place) for segment, place in map(self.catalogue.find, ids)])
 
-    def _default_names(self, images: Sequence[Source]) -> list[str]:
-        """A path as it was given; for an image with none, its number in the map."""
-        return [
-            str(image if isinstance(image, str | os.PathLike) else row) for row, image in enumerate(images, len(self))
-        ]
-
-    def _find(self, row: int) -> tuple[Segment, int]:
-        number = bisect_right(self.starts, row) - 1
-        return self.segments[number], row - self.starts[number]
-
-    def _match(self, row: int, score: float, points: np.ndarray | None, verified: bool) -> Match:
-        segment, place = self._find(row)
-        threshold = self.model.notes.threshold
-        known = None if threshold is None else score >= threshold
+    def _match(self, image: int, score: float, points: np.ndarray | None, verified: bool) -> Match:
+        known = None if self.threshold is None else score >= self.threshold
         if verified and points is not None:
             known = bool(known) or len(points) >= MIN_INLIERS
-        return Match(segment.names[place], score, segment.position(place), row, known, points)
+        catalogue = self.catalogue
+        return Match(catalogue.name(image), score, catalogue.position(image), catalogue.rows[image], known, points)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from netvlad.errors import InputError, check_choice
 from netvlad.files import replacing
+from netvlad.guard import PICTURE_MARK, check_output
 from netvlad.images.decode import picture
 from netvlad.retrieval.map import Map, Match
 
@@ -19,6 +21,7 @@ PANELS_A_ROW = 3
 
 def check_picture(path: Path, queries: int, k: int) -> None:
     check_choice("picture format", path.suffix.lower(), [".jpg", ".jpeg", ".png"])
+    check_output(path, "picture")
     if queries * k > MAX_PANELS:
         raise InputError(
             f"A picture holds up to {MAX_PANELS} matches, not {queries * k:,}. Give fewer images or a lower -k."
@@ -37,8 +40,10 @@ def draw_matches(stored: Map, queries: Mapping[str, str], results: Sequence[Sequ
     for y, panels in enumerate(rows):
         for x, panel in enumerate(panels):
             sheet.paste(panel, (x * across, y * down))
-    with replacing(path) as scratch:
-        sheet.save(scratch)
+    mark = PngInfo()
+    mark.add_text("Comment", PICTURE_MARK)
+    with replacing(path, "picture") as scratch:
+        sheet.save(scratch, comment=PICTURE_MARK, pnginfo=mark)
 
 
 def _fitted(source: str | bytes) -> Image.Image:

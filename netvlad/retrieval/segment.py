@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,13 @@ import torch
 from netvlad.aggregation import Bag
 from netvlad.errors import InputError
 from netvlad.features.local import ImageFeatures
-from netvlad.files import open_arrays, write_arrays
+from netvlad.files import Arrays, checksum, write_arrays
 from netvlad.images.survey import DIGEST
 from netvlad.model import Encoded
+from netvlad.places.locate import Position
+from netvlad.retrieval.positions import as_position, as_table
 
-FORMAT_VERSION = 1
-POSITION_KEYS = ("latitude", "longitude", "x", "y", "z")
+FORMAT_VERSION = 2  # has the images' rows
 SIFT_SCALE = 512  # RootSIFT values seldom pass a half, so they fit a byte at this scale
 
 
@@ -36,22 +36,30 @@ def _ragged(name: str, rows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return {name: np.concatenate(rows), f"{name}_offsets": np.cumsum([0, *map(len, rows)])}
 
 
+def _read_singly(name: str, rows: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Ragged rows that are read one at a time, so each needs a checksum of its own."""
+    return _ragged(name, rows) | {f"{name}_checksums": np.array([checksum(row) for row in rows], np.uint32)}
+
+
 def write_segment(
     path: Path,
     fingerprint: str,
+    rows: Sequence[int],
     names: Sequence[str],
     digests: np.ndarray,
-    positions: Sequence[dict[str, float] | None],
+    positions: Sequence[Position | None],
     encoded: Encoded,
     photos: Sequence[bytes] = (),
     keypoints: Sequence[ImageFeatures] = (),
 ) -> None:
-    keys = [key for key in POSITION_KEYS if any(position and key in position for position in positions)]
+    keys, values = as_table(positions)
     arrays = {
         "names": np.frombuffer(zlib.compress("\0".join(names).encode(errors="surrogateescape")), np.uint8),
         "digests": digests.view(np.uint8),
-        "positions": np.array([[(position or {}).get(key, np.nan) for key in keys] for position in positions]),
+        "positions": values,
     }
+    if rows[-1] - rows[0] >= len(rows):  # only repeated frames leave gaps
+        arrays["rows"] = np.array(rows)
     if isinstance(encoded, np.ndarray):
         arrays["vectors"] = encoded
     else:
@@ -59,62 +67,62 @@ def write_segment(
         arrays["counts"] = np.concatenate([bag.counts for bag in encoded])
         if signatures := [bag.signatures for bag in encoded if bag.signatures is not None]:
             arrays["signatures"] = np.concatenate(signatures)
-    checksums = {name: zlib.crc32(np.ascontiguousarray(array).data) for name, array in arrays.items()}
     if photos:
-        arrays |= _ragged("photos", [np.frombuffer(photo, np.uint8) for photo in photos])
+        arrays |= _read_singly("photos", [np.frombuffer(photo, np.uint8) for photo in photos])
     if keypoints:
-        arrays |= _ragged("keypoints", [_pack_keypoints(image) for image in keypoints])
-    header = {"fingerprint": fingerprint, "images": len(names), "position_keys": keys, "checksums": checksums}
+        arrays |= _read_singly("keypoints", [_pack_keypoints(image) for image in keypoints])
+    header = {"fingerprint": fingerprint, "images": len(names), "first_row": rows[0], "position_keys": keys}
     write_arrays(path, "map segment", FORMAT_VERSION, header, arrays)
 
 
 class Segment:
-    """Names, digests and positions are read at once, the rest when asked for."""
+    """Rows, names, digests and positions are read at once, the rest when asked for.
 
-    def __init__(self, path: Path, fingerprint: str) -> None:
+    `earlier` is the number of images in the segments before it, which in format 1 is its first row.
+    """
+
+    def __init__(self, path: Path, fingerprint: str, earlier: int) -> None:
         self.path = path
-        self.header, file = open_arrays(path, "map segment", FORMAT_VERSION)
-        if self.header["fingerprint"] != fingerprint:
+        file = self._open()
+        if file.header["fingerprint"] != fingerprint:
             raise InputError(f"{path} was made by another model than its map's. Build the map anew.")
-        self.holds = set(file.keys())
-        self.names = zlib.decompress(self._checked(file, "names")).decode(errors="surrogateescape").split("\0")
-        self.digests = self._checked(file, "digests").view(DIGEST)
-        self.positions = self._checked(file, "positions")
+        self.holds, self.position_keys = file.names, file.header["position_keys"]
+        self.names = zlib.decompress(file["names"].data).decode(errors="surrogateescape").split("\0")
+        self.digests, self.positions = file["digests"].view(DIGEST), file["positions"]
+        first = file.header.get("first_row", earlier)
+        self.rows = file["rows"] if "rows" in self.holds else np.arange(first, first + len(self.names))
 
-    def position(self, row: int) -> dict[str, float] | None:
-        values = zip(self.header["position_keys"], self.positions[row].tolist(), strict=True)
-        return {key: value for key, value in values if np.isfinite(value)} or None
+    def position(self, place: int) -> Position | None:
+        return as_position(self.position_keys, self.positions[place])
 
     def encoded(self) -> Encoded:
         file = self._open()
         if "vectors" in self.holds:
-            return self._checked(file, "vectors")
-        columns = [self._checked(file, name) for name in Bag._fields if name in self.holds]
-        spans = pairwise(self._checked(file, "words_offsets").tolist())
-        return [Bag(*(column[start:end] for column in columns)) for start, end in spans]
+            return file["vectors"]
+        columns = [file[name] for name in Bag._fields if name in self.holds]
+        return [
+            Bag(*(column[start:end] for column in columns)) for start, end in pairwise(file["words_offsets"].tolist())
+        ]
 
-    def photo(self, row: int) -> bytes:
+    def photo(self, place: int) -> bytes:
         if "photos" not in self.holds:
             raise InputError(
-                f"The map keeps no photo of {self.names[row]}, which verifying, re-ranking and pictures need. "
+                f"The map keeps no photo of {self.names[place]}, which verifying, re-ranking and pictures need. "
                 "Build it anew without --no-photos and --compress."
             )
-        return self._row("photos", row).tobytes()
+        return self._read_one("photos", place).tobytes()
 
-    def keypoints(self, row: int) -> ImageFeatures:
-        return _unpack_keypoints(self._row("keypoints", row))
+    def keypoints(self, place: int) -> ImageFeatures:
+        return _unpack_keypoints(self._read_one("keypoints", place))
 
-    def _open(self) -> Any:
-        return open_arrays(self.path, "map segment", FORMAT_VERSION)[1]
+    def _open(self) -> Arrays:
+        return Arrays(self.path, "map segment", FORMAT_VERSION)
 
-    def _row(self, name: str, row: int) -> np.ndarray:
+    def _read_one(self, name: str, place: int) -> np.ndarray:
         file = self._open()
-        start, end = file.get_slice(f"{name}_offsets")[row : row + 2].tolist()
-        rows = file.get_slice(name)
-        return rows[start:end] if end > start else np.zeros((0, *rows.get_shape()[1:]), np.uint8)
-
-    def _checked(self, file: Any, name: str) -> Any:
-        array = file.get_tensor(name)
-        if zlib.crc32(array) != self.header["checksums"][name]:
-            raise InputError(f"{self.path} is damaged. Copy the map again or build it anew.")
-        return array
+        start, end = file[f"{name}_offsets"][place : place + 2].tolist()
+        whole = file.file.get_slice(name)
+        part = whole[start:end] if end > start else np.zeros((0, *whole.get_shape()[1:]), np.uint8)
+        if f"{name}_checksums" in self.holds and checksum(part) != file[f"{name}_checksums"][place]:
+            raise file.damaged(f"the {name} of {self.names[place]}")
+        return part

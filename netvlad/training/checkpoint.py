@@ -1,5 +1,7 @@
 """What a run needs to go on after a kill."""
 
+import io
+import zipfile
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -48,12 +50,17 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         state = {f.name: getattr(self, f.name) for f in fields(self)} | {"progress": vars(self.progress)}
-        with replacing(path) as scratch:
-            torch.save({"version": FORMAT_VERSION, **state}, scratch)
+        content = io.BytesIO()  # torch would report a full disk as an error of its own
+        torch.save({"version": FORMAT_VERSION, **state}, content)
+        with replacing(path, "checkpoint") as scratch:
+            scratch.write_bytes(content.getbuffer())
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         try:
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, and does not read them
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             state = torch.load(path, "cpu", weights_only=True)
             version = state.pop("version")
         except Exception as error:  # an unpickler fails in any number of ways

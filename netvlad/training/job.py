@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from netvlad.errors import InputError
 from netvlad.evaluation.recall import ranking_needs
 from netvlad.images.sizing import Size
 from netvlad.model import Model
@@ -14,7 +15,7 @@ from netvlad.places.places import Split
 from netvlad.resources import Needs
 from netvlad.training.mining import mining_bytes
 from netvlad.training.settings import TrainingSettings
-from netvlad.whitening import MAX_SAMPLES, Footprint, footprint
+from netvlad.whitening import LARGE_SET_DIM, MAX_SAMPLES, Footprint, footprint
 
 MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.pt"
 PROBE_CELLS = 6  # along each side of the feature map of the image that activations are measured on
@@ -31,16 +32,13 @@ class Job:
     settings: TrainingSettings
     epochs: int
     folder: Path
+    scratch: Path  # where the trunk cache and descriptors wait
     from_scratch: bool = True  # False when fine-tuning a saved model
+    has_finished_model: bool = False  # in `folder`, which only another finished one may replace
 
     def __post_init__(self) -> None:
         self.model.place("cpu", "float32")  # Lightning moves it, once each process has its device
         self.saved_numbers = _saved_numbers(self.model)
-
-    @property
-    def scratch(self) -> Path:
-        """Where the trunk cache and descriptors wait."""
-        return Path(self.settings.cache.dir or self.folder)
 
     @property
     def whitening_images(self) -> int:
@@ -48,6 +46,23 @@ class Job:
         settings = self.settings.whitening
         queries = 0 if settings.database_only else len(self.train.queries)
         return len(self.train.database) + queries if settings.enabled else 0
+
+    @property
+    def whitening_dim(self) -> int | None:
+        """What the whitening is to project to, if that does not follow from the number of images."""
+        settings = self.settings.whitening
+        return settings.dim or (LARGE_SET_DIM if settings.project else None)
+
+    def check_whitening(self, spanned: int | None = None) -> None:
+        """Refuse a `whitening.dim` beyond the directions that the sample can span, or was found to."""
+        asked, samples = self.settings.whitening.dim, min(self.whitening_images, MAX_SAMPLES)
+        most = min(samples - 1, self.model.aggregation.output_dim) if spanned is None else spanned
+        if samples and asked and asked > most:
+            again = "" if spanned is None else f"resume={self.folder} "
+            raise InputError(
+                f"whitening.dim={asked} is out of reach: the {samples:,} training images that it is fitted on span at "
+                f"most {most:,} dimensions. Add images, or use {again}whitening.dim={most} or less."
+            )
 
     def image_bytes(self, dtype: torch.dtype) -> float:
         """About the memory that one image takes in a step."""
@@ -58,7 +73,7 @@ class Job:
         """The most that any stage takes when the backbone computes in `dtype`, the trunk cache aside."""
         recipe, width = self.settings.recipe, self.model.aggregation.output_dim
         samples = min(self.whitening_images, MAX_SAMPLES)
-        whitening = footprint(samples, width, self.settings.whitening.dim) if samples else Footprint(0, 0, width)
+        whitening = footprint(samples, width, self.whitening_dim) if samples else Footprint(0, 0, width)
         needs = ranking_needs(self.val, 4 * width, 4 * width)
         needs |= Needs(compute=whitening.peak_bytes, disk=4 * samples * width)
         if self.epochs:

@@ -227,9 +227,9 @@ class Training(pl.LightningModule):
             state.history.append({"epoch": epoch, **training, **recalls})
             if improved:
                 state.best_epoch, state.best_score, state.best_weights = epoch, recalls["score"], self.trained_weights()
-                if ranks.rank() == 0:
-                    self.job.model.save(self.job.folder / MODEL_FILE)
             self.save()
+            if improved and ranks.rank() == 0 and not self.job.has_finished_model:
+                self.job.model.save(self.job.folder / MODEL_FILE)
             figures = ", ".join(f"R@{rank} {recalls[f'recall@{rank}']:.1f}" for rank in RANKS)
             summary = "loss {loss:.3f}, {active_triplets:.0%} of triplets active" if training else "before training"
             log.info("Epoch %d: %s; validation %s%s", epoch, summary.format(**training), figures, " (best)" * improved)

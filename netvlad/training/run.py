@@ -14,14 +14,14 @@ from netvlad.devices import PRECISIONS, true_float32
 from netvlad.errors import InputError
 from netvlad.evaluation.measure import judge
 from netvlad.evaluation.recall import Outcome
-from netvlad.evaluation.unknown import calibrate
+from netvlad.evaluation.unknown import calibrate, few_queries
 from netvlad.places.places import Split
 from netvlad.signals import Stopped
 from netvlad.training import ranks
 from netvlad.training.checkpoint import Checkpoint
 from netvlad.training.job import CHECKPOINT_FILE, MODEL_FILE, Job
 from netvlad.training.module import Training
-from netvlad.whitening import MAX_SAMPLES, Whitening, spread
+from netvlad.whitening import LARGE_SET_DIM, MAX_SAMPLES, Whitening, spread
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,11 @@ def _whiten(training: Training) -> None:
         with training.describe(images, "Whitening") as sample:
             if ranks.rank() == 0:
                 same_place = _same_place(job.train, images)
-                job.model.whitening = Whitening.fit(
-                    sample, settings.dim, settings.shrinkage, same_place, job.model.device
-                )
+                whitening = Whitening.fit(sample, job.whitening_dim, settings.shrinkage, same_place, job.model.device)
+                job.check_whitening(spanned=len(whitening.scales))
+                if whitening.project and whitening.output_dim < (job.whitening_dim or LARGE_SET_DIM):
+                    log.warning("Note: the training images span only %d dimensions to whiten to.", whitening.output_dim)
+                job.model.whitening = whitening
 
 
 def _same_place(split: Split, images: np.ndarray) -> Tensor:
@@ -105,6 +107,8 @@ def _conclude(training: Training, outcome: Outcome) -> None:
         outcome.recall(1),
         outcome.recall(5),
     )
+    for note in few_queries(job.val) if job.model.notes.threshold is not None else []:
+        log.warning("Note: %s", note)
     if training.out_of_patience and state.epochs < job.epochs:
         log.info("Stopped early, after recipe.patience=%d epochs with no gain.", job.settings.recipe.patience)
     if state.epochs and not state.best_epoch:

@@ -50,6 +50,7 @@ class Recipe(Settings):
 class WhiteningSettings(Settings):
     enabled: bool
     dim: PositiveInt | None
+    project: bool = False
     shrinkage: NonNegativeFloat
     database_only: bool
 
