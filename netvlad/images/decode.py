@@ -1,12 +1,15 @@
-"""From a file as it really comes to upright 8-bit pixels."""
+"""From a file as it really comes to upright 8-bit sRGB pixels."""
 
 import io
 import math
+import os
+import stat
 import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,17 @@ from PIL import ExifTags, Image, ImageOps
 
 from netvlad.errors import InputError, import_extra
 from netvlad.files import PathLike
+from netvlad.images.depth import grey_to_eight_bits, has_deep_colour, stretch_deep_colour
+from netvlad.images.find import printable
+from netvlad.images.profiles import srgb_transform
 from netvlad.images.sizing import Size, Sizing
 
 Source = PathLike | bytes | Image.Image  # a path, a file's content, or an open image
 
 MAX_PIXELS = 120_000_000
 DRAFT_MARGIN = 1.5  # JPEG's own reduction filters crudely, so the last step is left to the resize
-DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")  # bytes 8 to 12 of the file
 _LOADING = threading.Lock()  # a caller may pass one open image twice, and two threads must not both read its file
 
 
@@ -33,52 +40,97 @@ def _enable_heic() -> None:
     import_extra("pillow_heif", "heic").register_heif_opener()
 
 
+def regular_file(path: PathLike) -> PathLike:
+    """`path`, or an OSError. Reading a pipe or a device might never end."""
+    if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 (making a Path takes longer than the call)
+        raise OSError("not a regular file")
+    return path
+
+
+def _open(source: PathLike | bytes) -> Image.Image:
+    file = io.BytesIO(source) if isinstance(source, bytes) else regular_file(source)
+    try:
+        return Image.open(file)
+    except Image.UnidentifiedImageError:
+        if not _is_heic(source):
+            raise
+    _enable_heic()
+    return Image.open(file)
+
+
+def _is_heic(source: PathLike | bytes) -> bool:
+    """By content: phones also export HEIC under names that end in .jpg."""
+    with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        start = file.read(12)
+    return start[4:8] == b"ftyp" and start[8:] in HEIC_BRANDS
+
+
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
     """The image with only its header read. Decoding errors in the block become `UnreadableImage`."""
-    if isinstance(source, Image.Image):
-        with _LOADING:
-            source.load()
-        yield source
-        return
-    label = "image data" if isinstance(source, bytes) else str(source)
-    if label.lower().endswith((".heic", ".heif")):
-        _enable_heic()
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+        if isinstance(source, Image.Image):
+            with _LOADING:
+                source.load()
+            yield source
+            return
+        with _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(f"{label}: over the limit of {MAX_PIXELS // 10**6} megapixels") from error
+        raise UnreadableImage(f"{_label(source)}: over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImage(f"{label}: not an image") from error
-    except DECODER_ERRORS as error:
-        raise UnreadableImage(f"{label}: {getattr(error, 'strerror', None) or error}") from error
+        raise UnreadableImage(f"{_label(source)}: not an image") from error
+    except DECODER_ERRORS as error:  # a missing extra's InputError too, which is a ValueError
+        raise UnreadableImage(f"{_label(source)}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _label(source: Source) -> str:
+    if isinstance(source, Image.Image):
+        return printable(getattr(source, "filename", "") or "an open image")
+    return "image data" if isinstance(source, bytes) else printable(source)
 
 
 def upright_size(image: Image.Image) -> Size:
+    """Width and height once the EXIF orientation is applied."""
     # Pillow's TIFF reader reports the turned size itself.
     turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (image.height, image.width) if turned else image.size
 
 
 def decode(source: Source, sizing: Sizing, grey: bool = False) -> np.ndarray:
-    """Pixels (H, W, 3) or (H, W, 1) as uint8."""
+    """Upright sRGB pixels (H, W, 3), or with `grey` (H, W, 1), as uint8."""
     mode = "L" if grey else "RGB"
     with opened(source) as image:
-        original = upright_size(image)
-        size = sizing(original)
-        if image is not source:
-            stored = size if original == image.size else size[::-1]
-            image.draft(mode, (int(stored[0] * DRAFT_MARGIN), int(stored[1] * DRAFT_MARGIN)))
-            bare = image.format == "JPEG" and image.mode == mode and not image.getexif()
-            if bare and (pixels := _decode_bare_jpeg(image, original, size)) is not None:
-                return pixels
-        if ExifTags.Base.Orientation in image.getexif():
-            image = ImageOps.exif_transpose(image)
-        resized = _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
-    return np.atleast_3d(np.asarray(resized))
+        transform = srgb_transform(image)
+        if transform is None:
+            return np.atleast_3d(np.asarray(_resized(image, sizing, mode, own=image is not source)))
+        # Colours are converted last, when the pixels are fewest.
+        resized = _resized(image, sizing, transform.input_mode, own=image is not source)
+    converted = transform.apply(resized if isinstance(resized, Image.Image) else _as_image(resized))
+    return np.atleast_3d(np.asarray(converted.convert("L") if grey else converted))
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _resized(image: Image.Image, sizing: Sizing, mode: str, own: bool) -> Image.Image | np.ndarray:
+    """Upright and in `mode`. An image of our `own` is not loaded yet, and may be changed; a caller's may not."""
+    if own and has_deep_colour(image):
+        stretch_deep_colour(image)
+    original = upright_size(image)
+    size = sizing(original)
+    if own:
+        stored = size if original == image.size else size[::-1]
+        image.draft(mode, (int(stored[0] * DRAFT_MARGIN), int(stored[1] * DRAFT_MARGIN)))
+        bare = image.format == "JPEG" and image.mode == mode != "CMYK" and not image.getexif()
+        if bare and (pixels := _decode_bare_jpeg(image, original, size)) is not None:
+            return pixels
+    if ExifTags.Base.Orientation in image.getexif():
+        image = ImageOps.exif_transpose(image)
+    return _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
 
 
 def _decode_bare_jpeg(image: Any, original: Size, size: Size) -> np.ndarray | None:
@@ -104,10 +156,10 @@ def _decode_bare_jpeg(image: Any, original: Size, size: Size) -> np.ndarray | No
 
 
 def _eight_bit(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.asarray(image, np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(values.max(), 255)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = grey_to_eight_bits(image)
+    elif image.mode == "LAB":  # Pillow converts it to RGB only
+        image = image.convert("RGB")
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
@@ -119,6 +171,7 @@ def picture(source: Source, pixels: int) -> Image.Image:
 
 
 def reduced_jpeg(source: Source, pixels: int, quality: int = 85) -> bytes:
+    """`picture` as the content of a JPEG file."""
     buffer = io.BytesIO()
     picture(source, pixels).save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()

@@ -1,12 +1,17 @@
 """Find image files and name them."""
 
+import errno
+import logging
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from netvlad.errors import InputError
+from netvlad.errors import InputError, listing
 from netvlad.files import PathLike
+
+log = logging.getLogger(__name__)
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
@@ -20,24 +25,54 @@ def natural_order(text: str) -> tuple[list[str | int], str]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", text))], text
 
 
+def printable(path: PathLike) -> str:
+    """A path for a message. Bytes that are not UTF-8 appear as \\xe9."""
+    return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def images_in(folder: PathLike) -> list[str]:
-    """Absolute paths of the images at any depth, in natural order. Hidden files are passed over."""
-    if not Path(folder).is_dir():
-        raise InputError(f"There is no folder {folder}. Check the path.")
-    return list(_walk(absolute(folder), frozenset()))
+    """Absolute paths of the images at any depth, in natural order.
+
+    Hidden files are passed over. So are loops of links, folders that cannot be read, pipes and the like, which a
+    warning names. An image that is out of reach, such as a link whose target is gone, stays for the image check.
+    """
+    passed_over: list[str] = []
+    try:
+        paths = list(_walk(absolute(folder), (), passed_over))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"There is no folder {printable(folder)}. Check the path.") from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the folder {printable(folder)}: {error.strerror}. Check the path and its permissions."
+        ) from error
+    if passed_over:
+        log.warning("Passed over %d items in %s:%s", len(passed_over), printable(folder), listing(passed_over, 100))
+    return paths
 
 
-def _walk(folder: str, above: frozenset[Path]) -> Iterator[str]:
-    real = Path(folder).resolve()
-    if real in above:  # a link back to a parent
+def _walk(folder: str, above: tuple[Path, ...], passed_over: list[str]) -> Iterator[str]:
+    """`above` holds the real paths of the folders that led here."""
+    real = Path(os.path.realpath(folder))
+    if any(parent.is_relative_to(real) for parent in above):
+        passed_over.append(f"{printable(folder)}: a link back to a folder above it")
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name)):
         if entry.name.startswith(HIDDEN):
             continue
-        if entry.is_dir():
-            yield from _walk(entry.path, above | {real})
-        elif entry.name.lower().endswith(EXTENSIONS):
-            yield entry.path
+        named_as_image = entry.name.lower().endswith(EXTENSIONS)
+        try:
+            if entry.is_file():  # known from the listing, so millions of files need no call each
+                if named_as_image:
+                    yield entry.path
+            elif stat.S_ISDIR(entry.stat().st_mode):
+                yield from _walk(entry.path, (*above, real), passed_over)
+            elif named_as_image:
+                passed_over.append(f"{printable(entry.path)}: not a regular file")
+        except OSError as error:
+            if named_as_image and error.errno != errno.ELOOP:
+                yield entry.path
+            else:
+                passed_over.append(f"{printable(entry.path)}: {error.strerror}")
 
 
 def absolute(path: PathLike) -> str:
@@ -53,14 +88,14 @@ def find_images(sources: Sequence[PathLike], root: PathLike | None = None) -> di
     paths: list[str] = []
     folders: list[PathLike] = []
     for source in map(absolute, sources):
-        if Path(source).is_dir():
+        if os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises where it has no permission)
             paths += images_in(source)
             folders.append(source)
-        elif Path(source).exists():
+        elif os.path.lexists(source):  # a broken link is a damaged image, which can be skipped
             paths.append(source)
             folders.append(Path(source).parent)
         else:
-            raise InputError(f"There is no file or folder {source}. Check the path.")
+            raise InputError(f"There is no file or folder {printable(source)}. Check the path.")
     if not paths:
         raise InputError(f"There are no images in {', '.join(map(str, sources))}. Looked for: {' '.join(EXTENSIONS)}")
     root = absolute(root or os.path.commonpath(folders))

@@ -11,7 +11,8 @@ from PIL import Image
 
 from netvlad.errors import InputError, listing
 from netvlad.files import write_text
-from netvlad.images.decode import Source, UnreadableImage, opened, upright_size
+from netvlad.images.decode import Source, UnreadableImage, opened, regular_file, upright_size
+from netvlad.images.find import printable
 from netvlad.images.sizing import Size
 from netvlad.work import in_threads, progress
 
@@ -99,9 +100,9 @@ def digest(source: Source) -> bytes:
         content = source
     else:
         try:
-            content = Path(source).read_bytes()
+            content = Path(regular_file(source)).read_bytes()
         except OSError as error:
-            raise UnreadableImage(f"{source}: {error.strerror}") from error
+            raise UnreadableImage(f"{printable(source)}: {error.strerror or error}") from error
     return hashlib.sha256(content).digest()[: DIGEST.itemsize]
 
 
