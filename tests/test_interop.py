@@ -68,6 +68,54 @@ def test_a_pytorch_netvlad_checkpoint(vgg, image):
     assert_imports_as("checkpoint.pth.tar", image, plain_vlad(vgg(imagenet(image)), *parts).flatten())
 
 
+def whitened(vlad, state, name):
+    """Adds a 1 x 1 convolution to `state`, and applies it. Like a real one, it takes away most of the vector."""
+    vector, conv = F.normalize(vlad.flatten(), dim=0), nn.Conv2d(vlad.numel(), 32, 1).requires_grad_(False)
+    conv.bias.copy_(-0.8 * conv.weight.flatten(1) @ vector + 0.1 * conv.bias)
+    state |= {f"{name}.{key}": value for key, value in conv.state_dict().items()}
+    return conv(vector[None, :, None, None]).flatten()
+
+
+@pytest.mark.parametrize("whitening", [True, False])
+def test_a_patchnetvlad_checkpoint(vgg, image, whitening):
+    parts = layer(512)
+    saved = nanne(vgg, *parts)
+    wanted = plain_vlad(vgg(imagenet(transforms.resize(image, [480, 640]))), *parts).flatten()
+    if whitening:
+        wanted = whitened(wanted, saved["state_dict"], "WPCA.0")
+    torch.save(saved | ({"num_pcs": 32} if whitening else {"not_improved": 0}), "c.pth.tar")
+    assert_imports_as("c.pth.tar", image, wanted)
+
+
+@pytest.mark.parametrize("released", [True, False])
+def test_an_openibl_checkpoint(vgg, image, released):
+    weight, _, centroids = layer(512)
+    state = {f"base_model.base.{key}": value for key, value in vgg.state_dict().items()}
+    state |= {"net_vlad.centroids": centroids, "net_vlad.conv.weight": weight[..., None, None]}
+    pixels = transforms.to_tensor(transforms.resize(image, [480, 640]))
+    pixels = transforms.normalize(pixels, [0.4850196, 0.4579569, 0.4076039], [1 / 255] * 3)
+    wanted = plain_vlad(vgg(pixels[None]), weight, torch.zeros(K), centroids).flatten()
+    if released:
+        wanted = whitened(wanted, state, "pca_layer")
+    else:
+        state = {"state_dict": {f"module.{key}": state[key] for key in state}, "best_recall5": np.float64(0.9)}
+    torch.save(state, "c.pth")
+    assert_imports_as("c.pth", image, wanted)
+
+
+def test_other_networks_are_named(vgg):
+    with torch.device("meta"):
+        shapes = torchvision.models.alexnet().features.state_dict()
+    torch.save({"state_dict": {f"encoder.{key}": torch.zeros(shapes[key].shape) for key in shapes}}, "alex.pth")
+    assert "alex.pth. Its backbone is AlexNet, and only VGG16" in refused("import", "alex.pth", "-o", "model")
+    torch.save({"head.weight": torch.zeros(1)}, "other.pth")
+    assert "OpenIBL" in refused("import", "other.pth", "-o", "model")
+    saved = nanne(vgg, *layer(512))
+    saved["state_dict"] |= {"WPCA.0.weight": torch.zeros(8, 512, 1, 1), "WPCA.0.bias": torch.zeros(8)}
+    torch.save(saved, "misfit.pth")
+    assert "(r, 2048, 1, 1)" in refused("import", "misfit.pth", "-o", "model")
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_benchmark_checkpoint(image, wrapped):
     backbone = nn.Sequential(*list(torchvision.models.resnet18().children())[:-3])

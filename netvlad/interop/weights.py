@@ -19,6 +19,14 @@ from netvlad.whitening import Whitening
 
 VGG_CONVS = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
 RESNET_CHILDREN = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
+OPENIBL_MEAN = [123.68, 116.779, 103.939]  # of RGB from 0 to 255, which is not divided by a deviation
+SOURCES = (
+    "the NetVLAD authors' VGG16 (.mat)",
+    "Nanne/pytorch-NetVlad",
+    "QVPR/Patch-NetVLAD",
+    "yxgeee/OpenIBL",
+    "gmberton/deep-visual-geo-localization-benchmark",
+)
 
 
 def import_weights(path: Path) -> tuple[Model, str]:
@@ -28,19 +36,35 @@ def import_weights(path: Path) -> tuple[Model, str]:
     if path.suffix.lower() == ".mat":
         model, source = _from_authors(path), "the authors' VGG16"
     else:
-        state = _read_checkpoint(path)
-        if any(key.startswith("encoder.") for key in state):
-            model, source = _from_nanne(state), "a pytorch-NetVlad checkpoint"
-        elif any(key.startswith("backbone.") for key in state):
-            model, source = _from_benchmark(state), "a deep-visual-geo-localization-benchmark checkpoint"
-        else:
-            raise InputError(f"{path} has neither encoder.* nor backbone.* tensors, so it is of no known tool.")
+        state, fields = _read_checkpoint(path)
+        try:
+            model, source = _from_checkpoint(state, fields)
+        except InputError as error:
+            raise InputError(f"Cannot import {path}. {error}") from error
     model.notes.float32 = True
     return model, source
 
 
-def _read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Torch's restricted loader runs no code. It may also build the NumPy numbers that these tools save."""
+def _from_checkpoint(state: dict[str, Tensor], fields: set[str]) -> tuple[Model, str]:
+    """The names of the tensors, and of the `fields` saved beside them, tell the tools apart."""
+    parts = {key.partition(".")[0] for key in state}
+    # Patch-NetVLAD names its tensors as pytorch-NetVlad does. Before it adds whitening, only its fields differ.
+    if "encoder" in parts and ("WPCA" in parts or "not_improved" in fields):
+        return _from_patchnetvlad(state), "a Patch-NetVLAD checkpoint"
+    if "encoder" in parts:
+        return _from_nanne(state), "a pytorch-NetVlad checkpoint"
+    if "base_model" in parts:
+        return _from_openibl(state), "an OpenIBL checkpoint"
+    if "backbone" in parts:
+        return _from_benchmark(state), "a deep-visual-geo-localization-benchmark checkpoint"
+    raise InputError(f"Its tensors are of no known tool. Give the weights of one of these:{listing(SOURCES)}")
+
+
+def _read_checkpoint(path: Path) -> tuple[dict[str, Tensor], set[str]]:
+    """The tensors, and the names of the file's top-level fields.
+
+    Torch's restricted loader runs no code. It may also build the NumPy numbers that these tools save.
+    """
     builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
     allowed: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8"))]
     allowed += [(f, f"numpy.{core}.multiarray.{name}") for name, f in builders.items() for core in ("core", "_core")]
@@ -48,7 +72,7 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
         with torch.serialization.safe_globals(allowed):
             saved = torch.load(path, "cpu", weights_only=True)
         state = saved.get("state_dict", saved.get("model_state_dict", saved))
-        return {key.replace("module.", ""): tensor.float() for key, tensor in state.items()}
+        return {key.replace("module.", ""): tensor.float() for key, tensor in state.items()}, set(saved)
     except Exception as error:  # an unpickler fails in any number of ways
         raise InputError(
             f"Cannot read {path} as another tool's weights: it is damaged, laid out otherwise, or holds code, which "
@@ -61,8 +85,19 @@ def _take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _vgg(features: Mapping[str, Tensor]) -> Backbone:
+    """VGG16 up to conv5_3, without its ReLU, for images with ImageNet's normalisation."""
+    if "0.weight" in features and features["0.weight"].shape[2:] == (11, 11):
+        raise InputError("Its backbone is AlexNet, and only VGG16 is supported. Give the tool's VGG16 checkpoint.")
     state = {f"features.{key}": tensor for key, tensor in features.items()}
     return create_backbone("vgg16", "conv5_3", False, state)
+
+
+def _caffe_vgg(features: Mapping[str, Tensor], mean: list[float]) -> Backbone:
+    """`_vgg` for RGB from 0 to 255 less `mean`, with no division."""
+    network = _vgg(features)
+    backbone = Backbone(network.config["stages"], mean, [1, 1, 1])
+    backbone.load_state_dict(network.state_dict())
+    return backbone
 
 
 def _assemble(sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], rest: Mapping[str, Tensor]) -> Model:
@@ -80,6 +115,24 @@ def _assemble(sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], re
     return Model(sizing, backbone, layer)
 
 
+def _whitening(dim: int, tensors: Mapping[str, Tensor]) -> Whitening | None:
+    """From a 1 x 1 convolution of descriptors of length `dim`: `weight` (r, dim, 1, 1) and `bias` (r,), or neither."""
+    if not tensors:
+        return None
+    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    rank = tensors["bias"].numel() if "bias" in tensors else 0
+    if shapes != {"weight": (rank, dim, 1, 1), "bias": (rank,)}:
+        raise InputError(f"The whitening needs a weight (r, {dim}, 1, 1) and a bias (r,), but it has {shapes}.")
+    layer = Whitening(dim, rank, project=True)
+    layer.directions, layer.bias = tensors["weight"].flatten(1), tensors["bias"]
+    return layer
+
+
+def _stretched(backbone: Backbone) -> Sizing:
+    """These tools resize every image to 640 x 480."""
+    return Sizing(640 * 480, backbone.stride, stretch=(640, 480))
+
+
 def _unsnapped(pixels: int) -> Sizing:
     """These tools take an image at its own size."""
     return Sizing(pixels, enlarge=False, shortest=16)
@@ -87,6 +140,22 @@ def _unsnapped(pixels: int) -> Sizing:
 
 def _from_nanne(state: dict[str, Tensor]) -> Model:
     return _assemble(_unsnapped(640 * 480), _vgg(_take(state, "encoder.")), _take(state, "pool."), state)
+
+
+def _from_patchnetvlad(state: dict[str, Tensor]) -> Model:
+    """Its global descriptor. The patch descriptors use the same weights, and are not computed."""
+    backbone, pca = _vgg(_take(state, "encoder.")), _take(state, "WPCA.0.")
+    model = _assemble(_stretched(backbone), backbone, _take(state, "pool."), state)
+    model.whitening = _whitening(model.dim, pca)
+    return model
+
+
+def _from_openibl(state: dict[str, Tensor]) -> Model:
+    """The released file has whitening. Training checkpoints have none."""
+    backbone, pca = _caffe_vgg(_take(state, "base_model.base."), OPENIBL_MEAN), _take(state, "pca_layer.")
+    model = _assemble(_stretched(backbone), backbone, _take(state, "net_vlad."), state)
+    model.whitening = _whitening(model.dim, pca)
+    return model
 
 
 def _from_benchmark(state: dict[str, Tensor]) -> Model:
@@ -99,8 +168,7 @@ def _from_benchmark(state: dict[str, Tensor]) -> Model:
         name = "resnet101" if "layer3.6.conv1.weight" in named else "resnet50" if deep else "resnet18"
         last = "layer4" if any(key.startswith("layer4") for key in named) else "layer3"
         backbone = create_backbone(name, last, True, named)
-    sizing = Sizing(640 * 480, backbone.stride, stretch=(640, 480))
-    return _assemble(sizing, backbone, _take(state, "aggregation."), state)
+    return _assemble(_stretched(backbone), backbone, _take(state, "aggregation."), state)
 
 
 def _from_authors(path: Path) -> Model:
@@ -124,11 +192,8 @@ def _from_authors(path: Path) -> Model:
         directions = projection.reshape(dim, clusters, len(bias)).permute(2, 1, 0).flatten(1)
     except Exception as error:  # scipy reports a damaged file in many ways
         raise InputError(f"{path} is damaged or lacks a layer of the authors' VGG16 struct ({error!r}).") from error
-    network = _vgg(features)
-    backbone = Backbone(network.config["stages"], mean, [1, 1, 1])
-    backbone.load_state_dict(network.state_dict())
+    backbone = _caffe_vgg(features, mean)
     tensors = {"centroids": -minus_centres.T, "conv.weight": assignment.T}
     model = _assemble(_unsnapped(1024 * 768), backbone, tensors, {f"layer {i}": t[0] for i, t in layers.items()})
-    model.whitening = Whitening(dim * clusters, len(bias), project=True)
-    model.whitening.directions, model.whitening.bias = directions, bias
+    model.whitening = _whitening(model.dim, {"weight": directions[..., None, None], "bias": bias})
     return model
