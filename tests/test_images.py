@@ -47,6 +47,13 @@ def test_every_orientation_comes_out_upright(photos, orientation, suffix):
     assert difference(Image.open(f"a.{suffix}"), upright) < 4
 
 
+def test_a_malformed_tag_does_not_cost_the_image(photos):
+    upright = Image.open(photos[0])
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # the resolution as text
+    upright.transpose(T.ROTATE_90).save("a.png", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4))
+    assert difference("a.png", upright) == 0
+
+
 @pytest.mark.parametrize(
     ("name", "mode"),
     [("a.png", "P"), ("a.png", "RGBA"), ("a.png", "LA"), ("a.JPG", "L"), ("a.jpg", "CMYK"), ("a.heic", "RGB")],

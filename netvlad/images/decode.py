@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from netvlad.errors import InputError, import_extra
 from netvlad.files import PathLike
@@ -26,8 +26,17 @@ Source = PathLike | bytes | Image.Image  # a path, a file's content, or an open 
 
 MAX_PIXELS = 120_000_000
 DRAFT_MARGIN = 1.5  # JPEG's own reduction filters crudely, so the last step is left to the resize
-DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
+DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")  # bytes 8 to 12 of the file
+TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _LOADING = threading.Lock()  # a caller may pass one open image twice, and two threads must not both read its file
 
 
@@ -92,11 +101,19 @@ def _label(source: Source) -> str:
     return "image data" if isinstance(source, bytes) else printable(source)
 
 
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied."""
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except LookupError:  # the tag is there, but empty
+        return 1
+
+
 def upright_size(image: Image.Image) -> Size:
     """Width and height once the EXIF orientation is applied."""
-    # Pillow's TIFF reader reports the turned size itself.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (image.height, image.width) if turned else image.size
+    return (image.height, image.width) if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
 def decode(source: Source, sizing: Sizing, grey: bool = False) -> np.ndarray:
@@ -128,8 +145,9 @@ def _resized(image: Image.Image, sizing: Sizing, mode: str, own: bool) -> Image.
         bare = image.format == "JPEG" and image.mode == mode != "CMYK" and not image.getexif()
         if bare and (pixels := _decode_bare_jpeg(image, original, size)) is not None:
             return pixels
-    if ExifTags.Base.Orientation in image.getexif():
-        image = ImageOps.exif_transpose(image)
+    # Pillow's exif_transpose also writes the EXIF anew, and fails if any other tag is malformed.
+    if (turn := TO_UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     return _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
 
 

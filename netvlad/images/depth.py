@@ -24,11 +24,12 @@ def grey_to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def has_deep_colour(image: Any) -> bool:
-    """Whether Pillow will drop the low byte of each sample when it loads this newly opened file."""
+    """Whether this newly opened file has 16-bit colour, of which Pillow keeps 8 bits and OpenCV can read all."""
     if image.mode not in ("RGB", "RGBA"):
         return False
     if image.format == "TIFF":
-        return 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+        interleaved = image.tag_v2.get(ExifTags.Base.PlanarConfiguration, 1) == 1  # OpenCV misreads separate planes
+        return interleaved and 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
     if image.format == "PNG":
         return any(";16" in tile[3] for tile in image.tile)
     return image.format == "PPM" and any(tile[3][-1] == 65535 for tile in image.tile)
