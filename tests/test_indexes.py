@@ -83,3 +83,16 @@ def test_compressed_search_finds_the_exact_best():
         index.add(index.codec.encode(part))
         ranking = index.search(queries, 10)
     assert (ranking.ids == (queries @ stored.T).argmax(1)[:, None]).any(1).mean() >= 0.95
+
+
+def test_compressed_scores_are_near_the_cosines():
+    random = np.random.default_rng(0)
+    stored = unit_rows(
+        0.1 * random.normal(size=(1000, 100)) @ random.normal(size=(100, 900)) + random.normal(size=(1000, 900))
+    )
+    index = CompressedIndex(Codec.fit(stored, len(stored)))
+    index.add(index.codec.encode(stored))
+    for k in (1, 2, 10):
+        ranking = index.search(stored[:50], k)
+        assert ranking.ids[:, 0].tolist() == list(range(50))
+        assert ranking.scores == pytest.approx(np.take_along_axis(stored[:50] @ stored.T, ranking.ids, 1), abs=0.08)

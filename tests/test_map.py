@@ -61,12 +61,63 @@ def test_images_are_known_by_content_not_name(model_files, photos):
     assert stored.add([photos[0], photos[2], photos[0]], names=["a", "a", "b"]) == 2
 
 
+def test_two_images_never_share_a_name(model_files, photos, album):
+    for folder, photo in (("day", photos[20]), ("night", photos[22])):
+        Path(folder).mkdir()
+        shutil.copy(photo, f"{folder}/3.jpg")
+    for folder in ("day", "night", "night", "album"):
+        ok("index", model_files["netvlad"], folder, "-o", "map")
+    found = [matches[0]["name"] for matches in search("map", "day", "night", "album/3.jpg")]
+    assert found == ["3.jpg", "night/3.jpg", "album/3.jpg"]
+    stored = netvlad.Map("map")
+    stored.add(Image.open(photos[24]), names=["3.jpg"])
+    assert stored.search(photos[24])[0][0].name == "3.jpg#10"
+
+
+@pytest.mark.parametrize("opened", [str, Image.open])
+@pytest.mark.parametrize("at_once", [1, 7])
+def test_a_repeated_frame_keeps_the_rows_in_step_with_the_frames(model_files, photos, opened, at_once):
+    frames = [opened(photos[place]) for place in (0, 2, 2, 2, 4, 0, 6)]
+    stored = netvlad.Map("map", netvlad.load(model_files["netvlad"]))
+    assert sum(stored.add(frames[start : start + at_once]) for start in range(0, 7, at_once)) == 4
+    again = netvlad.Map("map")
+    assert [matches[0].row for matches in again.search(frames)] == [0, 1, 1, 1, 4, 0, 6]
+    assert {match.row for match in again.search(frames[0], skip_recent=2)[0]} == {0, 1, 4}
+    assert again.search(again.photo(4))[0][0].row == 4
+
+
+def test_a_job_that_is_run_again_shifts_no_row(model_files, photos):
+    for count in (3, 5):
+        stored = netvlad.Map("map", netvlad.load(model_files["netvlad"]))
+        for photo in photos[:count]:
+            stored.add(photo)
+    stored.add(photos[:7])
+    assert [matches[0].row for matches in stored.search(photos[:7])] == list(range(7))
+
+
+def test_an_open_map_sees_another_writers_images_and_positions(model_files, photos):
+    reader = netvlad.Map("map", netvlad.load(model_files["netvlad"]))
+    reader.add(photos[0])
+    assert len(reader.search(photos[2])[0]) == 1
+    for east in (5, 6):
+        netvlad.Map("map").add([photos[0], photos[2]], positions=[{"Lat": 1, "lng": "2"}, {"x": east, "y": 0}])
+        found = [matches[0].position for matches in reader.search([photos[0], photos[2]])]
+        assert found == [{"latitude": 1, "longitude": 2}, {"x": east, "y": 0}] and len(reader) == 2
+
+
+@pytest.mark.parametrize(
+    "position", [(1, 2), {"lat": 1}, {"x": 1, "y": None}, {"lat": 100, "lon": 0}, {"x": 1, "y": 2, "floor": 3}, {}]
+)
+def test_a_position_that_would_be_lost_is_refused(model_files, photos, position):
+    with pytest.raises(netvlad.InputError, match="position"):
+        netvlad.Map("map", netvlad.load(model_files["netvlad"])).add(photos[0], positions=[position])
+
+
 def test_positions_come_from_names_exif_or_a_table(model_files, photos, album):
     geotag("gps.jpg", 48.5, -2.25, source=photos[20])
     named = shutil.copy(photos[22], "@500000@0@31@N@.jpg")
     Path("t.csv").write_text("path,x,y,z\nalbum/1.jpg,4,5,6\n")
-    ok("index", model_files["sift-bow"], "gps.jpg", named, "-o", "map")
-    ok("index", model_files["sift-bow"], album, "-o", "map", "--positions", "t.csv")
+    ok("index", model_files["sift-bow"], "gps.jpg", named, album, "-o", "map", "--positions", "t.csv")
     assert [
         matches[0].get("position") for matches in search("map", "gps.jpg", named, "album/1.jpg", "album/2.jpg")
     ] == [
@@ -110,7 +161,9 @@ def test_a_compressed_map(model_files, photos, monkeypatch):
     ok("index", model_files["netvlad"], images, "-o", "map", "--compress")
     assert Path("map/segments/000000.safetensors").stat().st_size < 256 * 160
     query = min((images / "queries").iterdir())
-    assert search("map", query)[0][0]["name"] == f"queries/{query.name}"
+    ((best,),) = search("map", query, "-k", 1)
+    assert best["name"] == f"queries/{query.name}" and best["score"] == pytest.approx(1, abs=0.02)
+    assert "known" not in best and "no threshold holds" in refused("search", "map", query, "--known-only")
     assert "keeps no photo" in refused("search", "map", query, "--verify")
 
 

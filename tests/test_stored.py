@@ -18,7 +18,6 @@ RUN_3 = [
     "backbone.train_from=none",
     "trainer.precision=float16",
     "backbone.pixels=1024",
-    "recipe.epochs=1",
 ]
 
 

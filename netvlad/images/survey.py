@@ -69,7 +69,7 @@ def sound_images(
         log.warning("Skipping %d damaged images:%s", len(reasons), listing(reasons, MOST_NAMED))
         if record:
             earlier = record.read_text(encoding="utf-8").splitlines() if record.exists() else []
-            write_text(record, "".join(f"{line}\n" for line in dict.fromkeys(earlier + reasons)))
+            write_text(record, "skipped images", "".join(f"{line}\n" for line in dict.fromkeys(earlier + reasons)))
     return {index: fact for index, fact in facts.items() if index not in damage}
 
 

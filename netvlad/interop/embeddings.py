@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -163,7 +164,7 @@ def _write_h5(
         # hloc takes the parent of any dataset for an image, so the rest goes in attributes.
         file.attrs.update(facts)
         for name, size, vector in zip(names, sizes, vectors, strict=True):
-            group = file.create_group(name)
+            group = file.create_group(name if name.isprintable() else os.fsencode(name))  # bytes that are not UTF-8
             group["global_descriptor"], group["image_size"] = vector, np.array(size)
 
 
