@@ -1,3 +1,3 @@
 name: photos
-root: ??? # photos with GPS in their EXIF, at any depth
+root: ??? # photos with GPS in their EXIF or XMP, at any depth
 radius: 25 # metres within which a match is right

@@ -12,6 +12,8 @@ from netvlad.places.geography import on_the_ground
 from netvlad.places.places import SPLITS, Places
 
 TOKYO247_VIEWS = 12
+DATABASE_FOLDERS = ["images", "database", "."]
+QUERY_FOLDERS = ["queries_real", "queries", "query", "247query_subset_v2"]
 
 
 def read_dbstruct(name: str, root: PathLike, structs: PathLike | None = None, radius: float = 25) -> Places:
@@ -28,14 +30,19 @@ def read_dbstruct(name: str, root: PathLike, structs: PathLike | None = None, ra
             f"Found none of {', '.join(wanted.values())} in {' or '.join(map(str, folders))}. "
             "Put the authors' dbStruct files there, or name their folder with data.structs=DIR."
         )
-    paths, positions, splits, is_query, dates = [], [], [], [], []
+    paths: list[str] = []
+    positions, splits, is_query, dates = [], [], [], []
     for split, file in files.items():
         struct = _read_struct(file)
         for query, names, utm, date in (
             (False, "dbImageFns", "utmDb", "dbTimeStamp"),
             (True, "qImageFns", "utmQ", "qTimeStamp"),
         ):
-            found = _image_paths(base, np.atleast_1d(struct[names]).tolist(), query)
+            listed = np.atleast_1d(struct[names]).tolist()
+            if query:
+                found = _query_paths(name, base, listed, has_images=any(Path(path).is_file() for path in paths[-100:]))
+            else:
+                found = _image_paths(base, listed, DATABASE_FOLDERS)
             paths += found
             positions.append(struct[utm].reshape(2, -1).T)
             splits += [split] * len(found)
@@ -64,11 +71,20 @@ def _read_struct(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is damaged or holds no dbStruct ({error!r}). Download it again.") from error
 
 
-def _image_paths(base: Path, names: list[str], query: bool) -> list[str]:
+def _query_paths(name: str, base: Path, names: list[str], has_images: bool) -> list[str]:
+    """Pittsburgh's queries have the names of other, database images, so they must come from a folder of their own."""
+    is_pittsburgh = name.startswith("pitts")
+    paths = _image_paths(base, names, QUERY_FOLDERS if is_pittsburgh else QUERY_FOLDERS + DATABASE_FOLDERS)
+    if has_images and name != "tokyotm" and not any(Path(path).is_file() for path in paths):
+        folder = base / ("queries_real" if is_pittsburgh else "query")
+        raise InputError(f"The queries, such as {names[0]}, are missing. Unpack their own download into {folder}/.")
+    return paths
+
+
+def _image_paths(base: Path, names: list[str], folders: list[str]) -> list[str]:
     """The first image shows which of the usual layouts this is. Tokyo 24/7's .jpg names are .png on disk."""
-    folders = [*(["queries_real", "queries", "query"] if query else []), "images", "database", "."]
     layouts = [(base / folder, suffix) for folder in folders for suffix in (".jpg", ".png")]
     stems = [name.removesuffix(".jpg") for name in names]
-    usual = next(layout for layout in layouts if layout[0].is_dir())
+    usual = next((layout for layout in layouts if layout[0].is_dir()), layouts[0])
     folder, suffix = next((layout for layout in layouts if (layout[0] / (stems[0] + layout[1])).is_file()), usual)
     return [f"{folder}/{stem}{suffix}" for stem in stems]

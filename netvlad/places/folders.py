@@ -1,7 +1,9 @@
 """`data=folders`: positions in file names, as gmberton/VPR-datasets-downloader writes them."""
 
+import logging
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +11,13 @@ import numpy as np
 
 from netvlad.errors import InputError, listing
 from netvlad.files import PathLike
-from netvlad.images.find import images_in
+from netvlad.images.find import absolute, images_in
 from netvlad.places.geography import earth_centred, from_utm, on_the_ground
 from netvlad.places.places import Places
+from netvlad.places.splitting import with_roles
 from netvlad.places.visits import visits_from_times
+
+log = logging.getLogger(__name__)
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -23,9 +28,12 @@ IS_QUERY_WORDS = {
     **dict.fromkeys(["database", "db", "reference", "ref", "gallery", "map"], False),
     **dict.fromkeys(["queries", "query", "q"], True),
 }
+LAYOUT = "data=folders expects ROOT/images/{train,val,test}/{database,queries}/; for photos with GPS, use data=photos."
 
 
 class NameFields(NamedTuple):
+    """What an `@` name says about its image."""
+
     east: float
     north: float
     zone: int  # negative south of the equator; 0 if not given
@@ -38,47 +46,122 @@ def parse_name(path: str) -> NameFields | None:
     parts = path.rpartition(os.sep)[2].rpartition(".")[0].split("@") + [""] * 14
     try:
         east, north, zone = float(parts[1]), float(parts[2]), int(parts[3] or 0)
-        heading = float(parts[9] or "nan")
     except ValueError:
         return None
+    try:
+        heading = float(parts[9] or "nan")
+    except ValueError:
+        heading = math.nan
     if not (math.isfinite(east + north) and 0 <= zone <= 60):
         return None
     return NameFields(east, north, -zone if "" < parts[4].upper() < "N" else zone, heading, parts[13])
 
 
-def read_folders(root: PathLike, radius: float = 25) -> Places:
-    """`root/images/{train,val,test}/{database,queries}/`. The `images` and split levels are optional."""
-    base = _subfolders(root).get("images", root)
-    inside = _subfolders(base)
-    split_folders = [(SPLIT_WORDS[name], path) for name, path in inside.items() if name in SPLIT_WORDS]
+def read_folders(root: PathLike, radius: float = 25, queries: PathLike | None = None) -> Places:
+    """`root/images/{train,val,test}/{database,queries}/`. The `images` and split levels are optional.
+
+    `queries` chooses among folders such as `queries_night`: by name in each split that has one, or by path.
+    """
+    folders = _split_folders(root)
+    chosen = _chosen_queries(folders, Path(queries)) if queries else {}
+    roles = {split: _role_folders(folder, chosen.get(split)) for split, folder in folders.items()}
+    if "val" in roles and "test" in roles and _resolved(roles["val"]) == _resolved(roles["test"]):
+        log.warning("Note: there is no separate test split: %s and %s are linked.", folders["test"], folders["val"])
+        del roles["test"]
     rows: list[tuple[str, str, bool]] = []
-    for split, folder in split_folders or [("", Path(base))]:
-        roles = {IS_QUERY_WORDS[name]: path for name, path in _subfolders(folder).items() if name in IS_QUERY_WORDS}
-        for is_query in (False, True):
-            role_folder = roles.get(is_query, folder / ("queries" if is_query else "database"))
-            paths = images_in(role_folder) if is_query in roles else []
+    for split, (database, query_folder) in roles.items():
+        needed = [(database or folders[split] / "database", False), (query_folder or folders[split] / "queries", True)]
+        if split == "train" and not query_folder:  # as in SF-XL
+            needed = [(database or folders[split], False)]
+        for folder, is_query in needed:
+            paths = images_in(folder) if folder.is_dir() else []
             if not paths:
-                raise InputError(
-                    f"There are no images in {role_folder}. data=folders expects "
-                    "ROOT/images/{train,val,test}/{database,queries}/; for photos with GPS, use data=photos."
-                )
+                raise InputError(f"There are no images in {folder}. {LAYOUT}")
             rows += [(path, split, is_query) for path in paths]
+    places = _places(rows, radius)
+    if "train" in roles and not roles["train"][1]:
+        return _with_training_roles(places, folders["train"])
+    return places
+
+
+def _split_folders(root: PathLike) -> dict[str, Path]:
+    """By split; the one split of data that has none is ""."""
+    top = _subfolders(root)
+    base = top.get("images") or top.get("processed") or Path(root)
+    folders = {SPLIT_WORDS[name]: path for name, path in _subfolders(base).items() if name in SPLIT_WORDS}
+    if "processed" in top and "train" not in folders and Path(root, "raw/train").is_dir():  # SF-XL
+        folders["train"] = Path(root, "raw/train")
+    return folders or {"": base}
+
+
+def _query_folders(folder: Path) -> dict[str, Path]:
+    return {name: path for name, path in _subfolders(folder).items() if IS_QUERY_WORDS.get(name.partition("_")[0])}
+
+
+def _chosen_queries(folders: dict[str, Path], wanted: Path) -> dict[str, Path]:
+    """The splits to which `data.queries` applies, each with its folder."""
+    if wanted.is_dir():
+        owners = [split for split, folder in folders.items() if folder.samefile(Path(absolute(wanted)).parent)]
+        return {next(split for split in ("test", "val", "train", "") if split in (owners or folders)): wanted}
+    # The command line turns a bare name into a path from the working directory.
+    name = wanted.name.lower()
+    offered = {split: _query_folders(folder) for split, folder in folders.items()}
+    chosen = {split: path for split, own in offered.items() if (path := own.get(name) or own.get(f"queries_{name}"))}
+    if not chosen:
+        names = ", ".join(sorted({path.name for own in offered.values() for path in own.values()})) or "none"
+        raise InputError(f"data.queries: there is no folder {wanted.name}. The data's query folders are: {names}.")
+    return chosen
+
+
+def _role_folders(folder: Path, chosen: Path | None) -> tuple[Path | None, Path | None]:
+    """One split's database and queries, where it has them."""
+    roles = {IS_QUERY_WORDS[name]: path for name, path in _subfolders(folder).items() if name in IS_QUERY_WORDS}
+    offered = _query_folders(folder)
+    queries = chosen or roles.get(True)
+    if offered and not queries:
+        names = ", ".join(path.name for path in offered.values())
+        queries = next(iter(offered.values())) if len(offered) == 1 else offered.get("queries_v1")  # SF-XL's usual set
+        if not queries:
+            raise InputError(f"{folder} has several query folders: {names}. Choose one with data.queries=NAME.")
+        log.warning("Note: the queries are %s. data.queries=NAME chooses among: %s.", queries, names)
+    return roles.get(False), queries
+
+
+def _resolved(folders: tuple[Path | None, ...]) -> list[Path | None]:
+    return [folder and folder.resolve() for folder in folders]
+
+
+def _with_training_roles(places: Places, folder: Path) -> Places:
+    """Choose queries among training images that come without any, as for photos."""
+    assert places.is_query is not None and places.splits is not None
+    rows = np.flatnonzero(places.splits == "train")
+    keep, is_query = places.splits != "train", places.is_query.copy()
+    try:
+        # Row numbers stand in for the paths, to tell which images are kept.
+        training = with_roles(replace(places[rows], paths=rows, is_query=None))
+    except InputError as error:
+        if not keep.any():
+            raise
+        log.warning("Note: %s has no queries folder, and is left out. %s", folder, error)
+    else:
+        log.warning("Note: %s has no queries folder, so queries are chosen among its images.", folder)
+        keep[training.paths], is_query[training.paths] = True, training.is_query
+    return replace(places, is_query=is_query)[keep]
+
+
+def _places(rows: list[tuple[str, str, bool]], radius: float) -> Places:
     paths, splits, queries = map(list, zip(*rows, strict=True))
     parsed = [parse_name(path) for path in paths]
     if unnamed := [path for path, found in zip(paths, parsed, strict=True) if found is None]:
         raise InputError(f"These names have no coordinates. Write them as @east@north@...@.jpg:{listing(unnamed)}")
     east, north, zones, headings, times = zip(*filter(None, parsed), strict=True)
     positions, geographic = _locate(np.column_stack([east, north]), np.array(zones), paths)
-    try:
-        visits = visits_from_times(times)
-    except ValueError as error:
-        raise InputError(f"A name in {root} has the time '{error}'. Write it as YYYYMMDD_hhmmss.") from error
     return Places(
         np.array(paths, object),
         positions,
-        splits=np.array(splits) if split_folders else None,
+        splits=np.array(splits) if splits[0] else None,
         is_query=np.array(queries),
-        visits=visits,
+        visits=visits_from_times(times, paths),
         headings=np.array(headings),
         geographic=geographic,
         radius=radius,

@@ -1,5 +1,7 @@
 """Coordinates in which straight-line distance is right anywhere on Earth. All float64."""
 
+import re
+
 import numpy as np
 
 EQUATOR_RADIUS = 6_378_137.0  # WGS 84
@@ -36,5 +38,26 @@ def from_utm(east_north: np.ndarray, zones: np.ndarray) -> np.ndarray:
     return geographic
 
 
+def from_projection(xy: np.ndarray, projection: str) -> tuple[np.ndarray | None, float]:
+    """Latitude and longitude (n, 2), or None for a system that is not a map of the Earth; and its unit in metres.
+
+    `projection` is an EPSG code, a PROJ string, WKT, or `WGS84 UTM 32N`. Raises ValueError for any other.
+    """
+    from pyproj import CRS, Transformer
+    from pyproj.exceptions import ProjError
+
+    if utm := re.fullmatch(r"WGS84 UTM (\d+) ?([NS])", projection.upper()):
+        projection = f"EPSG:{(32600 if utm[2] == 'N' else 32700) + int(utm[1])}"
+    try:
+        system = CRS.from_user_input(projection)
+        if not (system.is_geographic or system.is_projected):
+            return None, system.axis_info[0].unit_conversion_factor
+        longitude, latitude = Transformer.from_crs(system, "EPSG:4326", always_xy=True).transform(*xy.T.tolist())
+    except ProjError as error:
+        raise ValueError(projection) from error
+    return np.column_stack([latitude, longitude]), 1
+
+
 def on_the_ground(xy: np.ndarray) -> np.ndarray:
+    """(n, 2) to (n, 3), at height 0."""
     return np.column_stack([xy, np.zeros(len(xy))]).astype(np.float64)

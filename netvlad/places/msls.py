@@ -24,7 +24,10 @@ def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "a
     base = Path(absolute(root)) / "train_val"
     present = sorted(folder.parent.name for folder in base.glob("*/database"))
     if not present:
-        raise InputError(f"There are no cities in {base}. data.root must hold train_val/CITY/{{database,query}}.")
+        raise InputError(
+            f"There are no cities in {base}. data.root must hold train_val/CITY/{{database,query}}. "
+            "For MSLS with @ names, as VPR-datasets-downloader leaves it, use data=folders."
+        )
     for city in cities or []:
         check_choice("city", city, present)
     rows = []

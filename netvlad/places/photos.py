@@ -1,7 +1,8 @@
-"""`data=photos`: a folder with GPS in EXIF."""
+"""`data=photos`: a folder with GPS in EXIF or XMP."""
 
 import logging
 import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,14 @@ from netvlad.images.survey import survey
 from netvlad.places.geography import earth_centred
 from netvlad.places.places import Places
 from netvlad.places.visits import visits_from_times
+from netvlad.places.xmp import xmp_degrees, xmp_properties
 
 log = logging.getLogger(__name__)
 
 
 class Tags(NamedTuple):
+    """Where and when a photo was taken. The heading may be NaN, and the time empty."""
+
     latitude: float
     longitude: float
     heading: float
@@ -27,18 +31,32 @@ class Tags(NamedTuple):
 
 
 def read_tags(source: Source) -> Tags | None:
-    """None for a photo with no GPS fix."""
+    """From EXIF, else from XMP. None for a photo with no GPS fix."""
     with opened(source) as image:
         exif = image.getexif()
         gps = exif.get_ifd(IFD.GPSInfo)
-        time = _text(exif.get_ifd(IFD.Exif).get(Base.DateTimeOriginal) or exif.get(Base.DateTime))
-    latitude = _degrees(gps.get(GPS.GPSLatitude), _text(gps.get(GPS.GPSLatitudeRef)) == "S")
-    longitude = _degrees(gps.get(GPS.GPSLongitude), _text(gps.get(GPS.GPSLongitudeRef)) == "W")
-    # Cameras with no fix write zeros, or 0/0.
-    if not (abs(latitude) <= 90 and abs(longitude) <= 180) or latitude == longitude == 0:
+        taken, changed = _text(exif.get_ifd(IFD.Exif).get(Base.DateTimeOriginal)), _text(exif.get(Base.DateTime))
+        latitude = _degrees(gps.get(GPS.GPSLatitude), _text(gps.get(GPS.GPSLatitudeRef)).startswith("S"))
+        longitude = _degrees(gps.get(GPS.GPSLongitude), _text(gps.get(GPS.GPSLongitudeRef)).startswith("W"))
+        heading = _degrees(gps.get(GPS.GPSImgDirection), False)
+        xmp = {} if _is_fix(latitude, longitude) and taken else xmp_properties(image)
+    if not _is_fix(latitude, longitude):
+        latitude = xmp_degrees(xmp.get("gpslatitude", ""), xmp.get("gpslatituderef", ""))
+        east = xmp.get("gpslongitude") or xmp.get("gpslongtitude", "")  # as DJI spells it
+        longitude = xmp_degrees(east, xmp.get("gpslongituderef", ""))
+    if not _is_fix(latitude, longitude):
         return None
-    heading = _degrees(gps.get(GPS.GPSImgDirection), False)
+    if math.isnan(heading):
+        heading = xmp_degrees(xmp.get("gpsimgdirection", ""))
+    # EXIF's times are local, so XMP's lose their zone to compare with them.
+    in_xmp = re.sub(r"(Z|[-+]\d\d:\d\d)$", "", xmp.get("datetimeoriginal") or xmp.get("createdate", ""))
+    time = taken or in_xmp or changed
     return Tags(latitude, longitude, heading, "" if time[:1] in "0:" else time)
+
+
+def _is_fix(latitude: float, longitude: float) -> bool:
+    """Cameras with no fix write zeros, or 0/0."""
+    return abs(latitude) <= 90 and abs(longitude) <= 180 and not latitude == longitude == 0
 
 
 def _text(value: Any) -> str:
@@ -48,7 +66,7 @@ def _text(value: Any) -> str:
 def _degrees(value: Any, negative: bool) -> float:
     """From degrees, minutes and seconds, or from one number."""
     try:
-        parts = [float(part) for part in (value if isinstance(value, tuple) else [value])]
+        parts = [float(part) for part in (value if value and isinstance(value, tuple) else [value])]
     except (TypeError, ValueError, ZeroDivisionError):
         return math.nan
     degrees = abs(parts[0]) + sum(np.nan_to_num(part) / 60**place for place, part in enumerate(parts[1:], 1))
@@ -62,22 +80,18 @@ def read_photos(root: PathLike, radius: float = 25) -> Places:
     located = {paths[row]: found for row, found in tags.items() if found}
     if not located:
         raise InputError(
-            f"No photo in {root} has a GPS position in its EXIF. Give the positions in a file with data=table."
+            f"No photo in {root} has a GPS position in its EXIF or XMP. Give the positions in a file with data=table."
             f"{listing(list(damage.values()))}"
         )
     if lost := [paths[row] for row, found in tags.items() if not found]:
         log.warning("Left out %d photos with no GPS position:%s", len(lost), listing(lost))
-    located |= dict.fromkeys((paths[row] for row in damage), next(iter(located.values())))
+    located |= dict.fromkeys((paths[row] for row in damage), next(iter(located.values()))._replace(time=""))
     latitudes, longitudes, headings, times = zip(*located.values(), strict=True)
     geographic = np.column_stack([latitudes, longitudes])
-    try:
-        visits = visits_from_times(times)
-    except ValueError as error:
-        raise InputError(f"A photo in {root} has the time '{error}'. Mend it, or use data=table.") from error
     return Places(
         np.array(list(located), object),
         earth_centred(geographic),
-        visits=visits,
+        visits=visits_from_times(times, list(located)),
         headings=np.array(headings),
         geographic=geographic,
         radius=radius,

@@ -1,12 +1,9 @@
-"""Cells from a CSV, TSV or spreadsheet file, as people really save them."""
+"""A table's cells, and the numbers and words in them as people really write them."""
 
-import csv
-import io
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,46 +11,72 @@ import numpy as np
 
 from netvlad.errors import InputError
 from netvlad.files import FORMULA_STARTS
+from netvlad.places.columns import Header, unit_of
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
-HEADER_SEARCH_ROWS = 50
-BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+BLANKS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", "?", "no fix", "undef"])
 
 
 @dataclass
 class Sheet:
+    """The known columns of a file, by their names in `COLUMNS`."""
+
     path: Path
+    headers: dict[str, Header]
     columns: dict[str, list[str]]
-    lines: list[int]  # where each row stands in the file
-    headers: dict[str, str]  # each column's own spelling
+    lines: list[int | str] = field(default_factory=list)  # where each row stands in the file
+    projection: str = ""  # the coordinate system of x and y, where the file names one
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.columns
+
+    def only(self, rows: Sequence[int]) -> "Sheet":
+        """The sheet without its other rows."""
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+
+    def describe(self, column: str, row: int) -> str:
+        """A cell and its place, for a message."""
+        return f"line {self.lines[row]}: {self.headers[column].text} is '{self.columns[column][row]}'"
 
     def fail(self, column: str, row: int, advice: str) -> NoReturn:
-        value = self.columns[column][row]
-        raise InputError(f"{self.path}, line {self.lines[row]}: {self.headers[column]} is '{value}'. {advice}")
+        """Refuse the table because of one cell."""
+        raise InputError(f"{self.path}, {self.describe(column, row)}. {advice}")
 
     def texts(self, column: str) -> list[str]:
         """Without the apostrophe that keeps a cell from being run as a formula."""
         return [c[1:] if c[:1] == "'" and c[1:].startswith(FORMULA_STARTS) else c for c in self.columns[column]]
 
+    def filled(self, column: str) -> list[str]:
+        """With an empty text for `NA` and its like."""
+        return ["" if cell.lower() in BLANKS else cell for cell in self.columns[column]]
+
     def choices(self, column: str, words: Mapping[str, object]) -> np.ndarray:
+        """What each cell's word stands for."""
         try:
             return np.array([words[cell.lower()] for cell in self.columns[column]])
         except KeyError as error:
             row = [cell.lower() for cell in self.columns[column]].index(error.args[0])
-            self.fail(column, row, f"Write one of: {', '.join(filter(None, words))}.")
+            self.fail(column, row, f"Write one of: {', '.join(w for w in words if w not in BLANKS)}.")
 
-    def numbers(self, names: Sequence[str], small: bool = False, optional: bool = False) -> np.ndarray:
-        """(n, len(names)). `small` numbers are below 1,000, so a comma in them is a decimal mark."""
+    def unit(self, column: str) -> float | None:
+        """The header's unit in metres, degrees or seconds, if it gives one."""
+        return unit_of(column, self.headers[column], self.path)
+
+    def numbers(self, names: Sequence[str], small: bool = False, strict: bool = True) -> np.ndarray:
+        """(n, len(names)) in metres or degrees, with NaN for a blank and, unless `strict`, for any other word.
+
+        `small` numbers are below 1,000, so a comma in them is a decimal mark.
+        """
         try:
             values = np.array([list(map(float, self.columns[name])) for name in names]).T
         except ValueError:
             mark = self._decimal_mark(names, small)
             values = np.array([[_number(cell, mark) for cell in self.columns[name]] for name in names]).T
         for row, place in np.argwhere(~np.isfinite(values)):
-            if not (optional and self.columns[names[place]][row].lower() in BLANKS):
-                self.fail(names[place], row, "Write a number, or remove the row.")
-        return values
+            if strict and self.columns[names[place]][row].lower() not in BLANKS:
+                self.fail(names[place], row, "Write a number, or leave the cell empty.")
+            values[row, place] = np.nan
+        return values * [self.unit(name) or 1 for name in names]
 
     def _decimal_mark(self, names: Sequence[str], small: bool) -> str:
         doubt = None
@@ -73,6 +96,9 @@ class Sheet:
 
 def _number(cell: str, mark: str) -> float:
     """Reads grouped digits, units, hemispheres, and degrees with minutes and seconds. NaN for anything else."""
+    if mark == ".":
+        with suppress(ValueError):
+            return float(cell)
     text = cell.strip("'").replace("\N{MINUS SIGN}", "-").upper()
     group = re.escape(".,".replace(mark, ""))
     if re.match(rf"[-+]?\d{{1,3}}([{group}\s'\u2019]\d{{3}})+(?!\d)", text):
@@ -86,72 +112,3 @@ def _number(cell: str, mark: str) -> float:
         return np.nan
     value = sum(float(number or 0) / 60**place for place, number in enumerate(found.groups()[1:4]))
     return -value if {found[1], found[5]} & {"-", "S", "W"} else value
-
-
-def read_sheet(
-    path: Path, spellings: Mapping[str, Sequence[str]], complete: Callable[[set[str]], bool], needs: str
-) -> Sheet:
-    """The columns under the first row whose known headers are `complete`. `needs` says what that takes."""
-    if not path.is_file():
-        raise InputError(f"There is no table at {path}. Check the path.")
-    try:
-        for rows in _readings(path):
-            numbered = enumerate(rows, 1)
-            for _, header in islice(numbered, HEADER_SEARCH_ROWS):
-                places = _find_columns(header, spellings, path)
-                if complete(set(places)):
-                    return _collect(path, header, places, numbered)
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path}: {error}. Look for a quote that is never closed.") from error
-    raise InputError(f"{path} has no header row that names {needs}.")
-
-
-def _readings(path: Path) -> Iterator[Iterable[list[str]]]:
-    """The rows of each worksheet, or of the text under each separator."""
-    if path.suffix.lower() in WORKBOOKS:
-        from python_calamine import CalamineError, CalamineWorkbook
-
-        try:
-            book = CalamineWorkbook.from_path(path)
-        except CalamineError as error:
-            raise InputError(f"Cannot read {path}: {error}. Save it again as .xlsx or .csv.") from error
-        for name in book.sheet_names:
-            rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            yield ([str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row] for row in rows)
-    else:
-        from charset_normalizer import from_path
-
-        # The first that decodes is right; a guess by language would misread short UTF-8 files.
-        readings = from_path(path, cp_isolation=ENCODINGS, threshold=math.inf)
-        text = str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding), default=""))
-        for separator in ",;\t|":
-            yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-
-
-def _find_columns(header: list[str], spellings: Mapping[str, Sequence[str]], path: Path) -> dict[str, int]:
-    """`GPS Latitude (deg)` reads as `gpslatitude`. Of two spellings of one column, the earlier listed wins."""
-    keys = [re.sub(r"[(\[].*|[ _](deg|degrees|m)$|[\W_]", "", cell.strip().lower()) for cell in header]
-    found = {name: next((word for word in words if word in keys), "") for name, words in spellings.items()}
-    if twice := [word for word in found.values() if word and keys.count(word) > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]}. Rename or remove one.")
-    return {name: keys.index(word) for name, word in found.items() if word}
-
-
-def _collect(path: Path, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]]) -> Sheet:
-    sheet = Sheet(path, {name: [] for name in places}, [], {name: header[at] for name, at in places.items()})
-    targets = [(sheet.columns[name].append, at) for name, at in places.items()]
-    for line, row in rows:
-        if row == header or not "".join(row).strip():
-            continue
-        if len(row) > len(header) and "".join(row[len(header) :]).strip():
-            raise InputError(
-                f"{path}, line {line}: there are more cells than headers. "
-                "Put quotes around cells that hold the separator, such as numbers with a decimal comma."
-            )
-        row += [""] * (len(header) - len(row))
-        sheet.lines.append(line)
-        for append, at in targets:
-            append(row[at].strip())
-    if not sheet.lines:
-        raise InputError(f"{path} has no rows under its header.")
-    return sheet

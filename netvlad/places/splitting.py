@@ -21,7 +21,21 @@ def with_roles(places: Places) -> Places:
     for name in places.split_names or [None]:  # type: ignore[list-item]
         rows = np.arange(len(places)) if name is None else np.flatnonzero(places.splits == name)
         is_query[rows], keep[rows] = _roles(places[rows])
+    if not is_query.any():
+        raise InputError(_why_no_queries(places))
     return replace(places, is_query=is_query)[keep]
+
+
+def _why_no_queries(places: Places) -> str:
+    if len(places) < 2:
+        return "There is only one image, and a query needs another of the same place. Add images."
+    closest = places.tree.query(places.positions, k=2, workers=-1)[0][:, 1].min()
+    if closest <= places.radius:
+        return "No image can be a query: those that lie close together are in different splits. Change the splits."
+    return (
+        f"No image can be a query: the closest two are {closest:,.0f} {places.unit} apart, over "
+        f"data.radius={places.radius:g}. Photograph places twice, or raise data.radius."
+    )
 
 
 def _roles(places: Places) -> tuple[np.ndarray, np.ndarray]:
@@ -30,9 +44,20 @@ def _roles(places: Places) -> tuple[np.ndarray, np.ndarray]:
         is_query = _revisits(places, places.visits)
         if is_query.mean() >= MIN_QUERY_SHARE:
             return is_query, ~_beside_own_queries(places, places.visits, is_query)
-    is_query = np.arange(len(places)) % 3 == 1
-    is_query &= _near(places[~is_query], places, places.radius)
+    thirds = np.arange(len(places)) % 3 == 1
+    is_query = thirds & _near(places[~thirds], places, places.radius)
+    if 2 * is_query.sum() < thirds.sum():  # every third row can take all the images of a place, or none
+        is_query = max(is_query, _later_twins(places), key=np.count_nonzero)
     return is_query, np.ones(len(places), bool)
+
+
+def _later_twins(places: Places) -> np.ndarray:
+    """Images whose nearest neighbour is within the radius, comes earlier, and stays in the database."""
+    rows = np.arange(len(places))
+    gaps, neighbours = places.tree.query(places.positions, k=2, workers=-1)
+    nearest = np.where(neighbours[:, 0] == rows, neighbours[:, 1], neighbours[:, 0])
+    later = (gaps[:, 1] <= places.radius) & (nearest < rows)
+    return later & ~later[nearest]
 
 
 def _revisits(places: Places, visits: np.ndarray) -> np.ndarray:
