@@ -70,6 +70,11 @@ def test_neighbours_across_utm_zones(latitude, header, zone):
     assert places.geographic == pytest.approx(np.array([[latitude, -0.0001], [latitude, 0.0001]]), abs=1e-7)
 
 
+def test_the_origin_is_a_place_except_in_utm():
+    assert names(read("path,x,y\na.jpg,0,0\nb.jpg,500000,5700000\n")) == ["b.jpg"]
+    assert len(read("path,x,y\na.jpg,0,0\nb.jpg,5,0\nc.jpg,500000,0\n")) == 3
+
+
 def test_a_zone_of_a_building_is_no_utm_zone():
     assert gap(table("zone", [1, 2])) == 1
 

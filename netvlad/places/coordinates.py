@@ -61,10 +61,11 @@ def _metres(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
     positions = np.zeros((len(sheet.lines), 3))
     names = ["x", "y", "z"] if has_height else ["x", "y"]
     positions[:, : len(names)] = sheet.numbers(names)
-    eastings = positions[np.isfinite(positions[:, 0]), 0]
-    is_utm = bool(len(eastings)) and UTM_EASTINGS[0] < np.median(eastings) < UTM_EASTINGS[1]
+    at_origin = ~positions[:, :2].any(1)
+    eastings = positions[np.isfinite(positions[:, 0]) & ~at_origin, 0]
+    is_utm = bool(len(eastings)) and UTM_EASTINGS[0] < np.quantile(eastings, 0.01) < UTM_EASTINGS[1]
     if is_utm:  # where (0, 0) is no place
-        positions[~positions[:, :2].any(1)] = np.nan
+        positions[at_origin] = np.nan
     if sheet.projection:
         return _projected(sheet, positions)
     if is_utm and "zone" in sheet:

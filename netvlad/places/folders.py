@@ -91,7 +91,11 @@ def _split_folders(root: PathLike) -> dict[str, Path]:
     folders = {SPLIT_WORDS[name]: path for name, path in _subfolders(base).items() if name in SPLIT_WORDS}
     if "processed" in top and "train" not in folders and Path(root, "raw/train").is_dir():  # SF-XL
         folders["train"] = Path(root, "raw/train")
-    return folders or {"": base}
+    if folders:
+        return folders
+    # SF-XL's test folder, given as the root, is still a test split: it is not there to be cut into three.
+    is_benchmark = Path(absolute(base)).name.lower() == "test" and "queries_v1" in _subfolders(base)
+    return {"test" if is_benchmark else "": base}
 
 
 def _query_folders(folder: Path) -> dict[str, Path]:

@@ -48,7 +48,8 @@ class Sheet:
 
     def filled(self, column: str) -> list[str]:
         """With an empty text for `NA` and its like."""
-        return ["" if cell.lower() in BLANKS else cell for cell in self.columns[column]]
+        cells = self.columns[column]
+        return cells if BLANKS.isdisjoint(map(str.lower, cells)) else ["" if c.lower() in BLANKS else c for c in cells]
 
     def choices(self, column: str, words: Mapping[str, object]) -> np.ndarray:
         """What each cell's word stands for."""

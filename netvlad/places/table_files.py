@@ -170,14 +170,15 @@ def _collect(path: Path, header: list[str], rows: Rows, projection: str = "") ->
     for line, row in rows:
         if row == header or not "".join(row).strip():
             continue
-        if row[0].startswith("#") and (row[0] == "#" or not re.search(r"\d", "".join(row[north : north + 1]))):
+        if row[0][:1] == "#" and (row[0] == "#" or not re.search(r"\d", "".join(row[north : north + 1]))):
             continue  # a comment, or Metashape's total error
         if len(row) > len(header) and "".join(row[len(header) :]).strip():
             raise InputError(
                 f"{path}, line {line}: there are more cells than headers. "
                 "Put quotes around cells that hold the separator, such as numbers with a decimal comma."
             )
-        row += [""] * (len(header) - len(row))
+        if len(row) < len(header):
+            row += [""] * (len(header) - len(row))
         sheet.lines.append(line)
         for append, at in targets:
             append(row[at].strip())

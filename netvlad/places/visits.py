@@ -21,6 +21,8 @@ UNIX_SECONDS = 6e8, 2.2e9  # the years 1989 to 2039
 SHORTEST_FRAME = 0.004  # seconds; photos that follow faster than this are timed in days
 COMPACT_DATE = re.compile(r"(19|20)\d\d((0[1-9]|1[0-2])([0-3]\d(_?\d{0,6})?)?)?")
 NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]?\d+)?")
+YEAR_FIRST = re.compile(r"^(\d{4})[:/.](\d\d)[:/.]")  # as EXIF writes it
+DAY_OR_MONTH = re.compile(r"(\d\d?)[-/. ]")
 HOUR_24 = re.compile(r"(?:^|(?<=[ T]))24(?=:\d\d)|(?<=\dT)24")
 
 
@@ -72,7 +74,7 @@ def seconds_of(texts: Sequence[str], unit: float | None = None, in_days: bool = 
     if len(dated) > len(counts):  # a stray number among dates is no time
         counts = {text: count for text, count in counts.items() if count > UNIX_SECONDS[0]}
     # Where no day is above 12, either reading of 01/02/2024 puts the same images on the same day.
-    day_first = any(int(found[1]) > 12 for text in dated if (found := re.match(r"(\d\d?)[-/. ]", text)))
+    day_first = any(int(found[1]) > 12 for text in dated if (found := DAY_OR_MONTH.match(text)))
     known = {text: _date(_expanded(text) if text in compact else text, day_first) for text in dated}
     seconds = np.array([known.get(text, np.nan) for text in texts])
     if counts:
@@ -113,7 +115,7 @@ def _date(text: str, day_first: bool) -> float:
     """Seconds since 1970, or since midnight for a time of day."""
     if text.replace("_", "").isdigit():  # among compact dates, one that is none
         return math.nan
-    text = re.sub(r"^(\d{4})[:/.](\d\d)[:/.]", r"\1-\2-", text)  # as EXIF writes it
+    text = YEAR_FIRST.sub(r"\1-\2-", text)
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
