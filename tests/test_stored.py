@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, folders, ok
+from conftest import TINY, folders, ok, refused
 
 import netvlad
 from netvlad.training.checkpoint import Checkpoint
@@ -61,3 +61,23 @@ def test_a_checkpoint_from_within_an_epoch(street):
     assert stored.progress.steps == 4 and stored.progress.mined.shape[1] == 11 and stored.scaler["scale"] > 0
     assert "after 4 of its steps" in ok("train", "resume=out", "trainer.max_epochs=1").err
     assert Checkpoint.load(Path("out/checkpoint.pt")).steps == 10
+
+
+def test_a_map_with_a_repeated_frame_and_a_corrected_position():
+    stored = netvlad.Map(STORED / "3/frames")
+    found = [matches[0] for matches in stored.search([STORED / "2/a.png", STORED / "2/b.png"], rerank=2)]
+    assert [(match.row, match.position) for match in found] == [(0, {"x": 5, "y": 6}), (2, None)]
+
+
+def test_embeddings_with_a_record_of_their_files():
+    stored = np.load(shutil.copy(STORED / "3/embeddings.npz", "e.npz"))
+    model, images = STORED / "3/frames/model.safetensors", [STORED / "2" / name for name in stored["names"]]
+    assert netvlad.load(model, "cpu", "float32").embed(images) == pytest.approx(stored["embeddings"], abs=1e-3)
+    assert "other images" in refused("embed", model, images[0], "-o", "e.npz")
+
+
+@holding("cnn.npz")
+def test_embeddings_without_that_record_are_replaced_only_when_asked(folder):
+    arguments = ["embed", folder / "cnn.safetensors", folder / "a.png", "-o", shutil.copy(folder / "cnn.npz", "e.npz")]
+    assert "--overwrite" in refused(*arguments)
+    ok(*arguments, "--overwrite")

@@ -32,7 +32,7 @@ def _read_classes(folder: Path) -> dict[str, list[str]]:
         raise InputError(f"These classes have no images. Add some, or remove the folders:{listing(empty)}")
     used = {path for paths in classes.values() for path in paths}
     files = [*entries, *(path for name in classes for path in sorted((folder / name).glob("[!.]*")))]
-    if stray := [path for path in files if path.is_file() and absolute(path) not in used]:
+    if stray := [path for path in files if not path.is_dir() and absolute(path) not in used]:
         log.warning("Ignored %d stray files, which are not images or are in no class:%s", len(stray), listing(stray))
     return classes
 

@@ -62,7 +62,7 @@ def run(config: Config) -> None:
     log.info("Wrote %s and %s to %s", PLOT, output.SPLIT, folder)
     if faults:
         raise InputError("The data has faults that would stop training. They are listed above.")
-    print("Ready to use.")
+    print("Ready to use." if "train" in places.split_names else "Ready to use for evaluation. It has no train split.")
 
 
 def _summary(split: Split) -> dict[str, object]:

@@ -124,7 +124,7 @@ def index(
     sources: Sources,
     output: Output,
     root: Root = None,
-    positions: Annotated[Path | None, Option(help="A table of positions. Default: @ names or EXIF.")] = None,
+    positions: Annotated[Path | None, Option(help="A table of positions. Default: @ names, EXIF or XMP.")] = None,
     photos: Annotated[bool, Option(help="Keep reduced copies, to verify, re-rank and draw with.")] = True,
     compress: Annotated[bool, Option("--compress", help="Make a new dense map small and approximate.")] = False,
     device: Device = "auto",

@@ -89,7 +89,7 @@ class Map:
     ) -> int:
         """Store the images that the map lacks, judged by content, and return their number.
 
-        Positions default to those in `@` names or EXIF. Those given for images that the map holds replace theirs.
+        Positions default to those in `@` names, EXIF or XMP. Those given for images that the map holds replace theirs.
         A name that another image has is lengthened. `photos` keeps a reduced copy of each image, for verifying,
         re-ranking and pictures. `compress` makes a new dense map small and approximate.
         """
