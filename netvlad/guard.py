@@ -52,7 +52,7 @@ KINDS: dict[str, Callable[[Path], bool]] = {
     "map manifest": _head(rb'\A\{\s*"format": "netvlad\.map"'),
     "embeddings": _is_embeddings,
     "ONNX": _is_onnx,
-    "pairs": _head(rb"\A(\S+\.\w+ \S+\.\w+\r?\n)+[^\n]*\Z"),
+    "pairs": _head(rb"\A(?>\S+\.\w+ \S+\.\w+\r?\n)+[^\n]*\Z"),
     "picture": _head(rb"\A(\x89PNG|\xff\xd8).{0,200}%s" % PICTURE_MARK.encode()),
     "figure": _head(rb"\A\x89PNG.{0,200}Matplotlib"),  # these are only ever moved aside
     "checkpoint": _head(rb"\APK.*data\.pkl.*version.*remembered"),
@@ -61,7 +61,7 @@ KINDS: dict[str, Callable[[Path], bool]] = {
     "report": _head(rb"\A\s*<!doctype html>.*<title>Place recognition: "),
     "split": _head(rb"\A%spath,(x,y,z|latitude,longitude)(,split)?(,role)?(,session)?(,heading)?\r\n" % BOM),
     "results": _head(rb"\A%s(method,query,positives|varied,value,accuracy|actual \\ predicted)" % BOM),
-    "skipped images": _head(rb"\A([^\n]+: [^\n]+\n)+[^\n]*\Z"),
+    "skipped images": _head(rb"\A(?>[^\n]+: [^\n]+\n)+[^\n]*\Z"),
 }
 
 

@@ -181,6 +181,8 @@ def test_the_host_never_waits_between_one_mining_and_the_next(street, monkeypatc
 
 def test_the_peak_does_not_grow_with_the_splits(monkeypatch):
     """Chunks are shrunk to suit splits of a few hundred images."""
+    if (probe := torch.empty(1, device=CUDA)).nbytes > torch.cuda.memory_allocated(probe.device):
+        pytest.skip("this device keeps no count of its memory")
     for owner, name, value in [
         *[(feeding, "CHUNK_IMAGES", 32), (batches, "MAX_GPU_BATCH", 16), (module, "INIT_IMAGES", 20)],
         *[(descriptors, "SHARD_BYTES", 2**22), (recall, "GPU_QUERY_BYTES", 2**22)],

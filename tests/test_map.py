@@ -91,6 +91,7 @@ def test_a_job_that_is_run_again_shifts_no_row(model_files, photos):
         stored = netvlad.Map("map", netvlad.load(model_files["netvlad"]))
         for photo in photos[:count]:
             stored.add(photo)
+    stored.add(photos[4], positions=[{"x": 0, "y": 0}])
     stored.add(photos[:7])
     assert [matches[0].row for matches in stored.search(photos[:7])] == list(range(7))
 

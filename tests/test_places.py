@@ -131,7 +131,8 @@ def test_warnings_name_what_is_wrong():
     zero, swapped = position_warnings(places)
     assert "(0, 0)" in zero and "/5.jpg" in zero and "swapped" in swapped and "/6.jpg" in swapped
     split = at([[0, 0], [5, 0], [40, 0]], is_query=np.array([False, True, True]), visits=np.zeros(3, int)).split("all")
-    lonely, same_visit = split_warnings(split)
+    lonely, chance, same_visit = split_warnings(split)
+    assert "recall says little" in chance
     assert "radius of 40 m" in lonely and "same visit" in same_visit
 
 

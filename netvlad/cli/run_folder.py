@@ -46,7 +46,7 @@ def check(folder: Path, resume: bool, overwrite: bool) -> None:
 def begin(folder: Path, working: Path, config: Config, places: Places) -> None:
     """Record the run's options and data."""
     if not config["resume"]:
-        for name in RUN_FILES:  # of an earlier replacement that never finished
+        for name in [*RUN_FILES, output.SPLIT] if working != folder else []:  # of a replacement that never finished
             (working / name).unlink(missing_ok=True)
         output.set_aside(working, [output.SPLIT])  # from `check`, perhaps with the user's changes
     write_text(working / CONFIG_FILE, "config", OmegaConf.to_yaml(config))

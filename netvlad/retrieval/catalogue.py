@@ -87,8 +87,7 @@ class Catalogue:
         """The images to store, and the next row after them.
 
         A repeated frame is not stored but takes a row, so that rows count a camera's frames. An image that the map
-        holds under the same name takes none, since that is a job run again; unless it comes alone, and was itself
-        stored from id `stream_start` on.
+        holds under the same name takes none, since that is a job run again; unless its id is `stream_start` or more.
         """
         entries, row, seen = [], self.next_row, set()
         taken: set[str] = set()
@@ -101,7 +100,7 @@ class Catalogue:
                 taken.add(name)
             elif held is not None and names[given]:
                 same_name = f"/{self.name(held)}".endswith(f"/{name}")
-                if same_name and (len(digests) > 1 or held < stream_start):
+                if same_name and held < stream_start:
                     continue
             row += 1
         return entries, row

@@ -104,7 +104,9 @@ class Map:
         contents = digests(images)
         with self.store.writing():
             self._refresh()
-            entries, next_row = self.catalogue.enter(contents, wanted, paths, self._held_at_first)
+            # One image alone is a camera's next frame, unless the call is there to correct its position.
+            stream_start = self._held_at_first if len(images) == 1 and positions is None else len(self.catalogue)
+            entries, next_row = self.catalogue.enter(contents, wanted, paths, stream_start)
             if compress and not self.codec:
                 self._fit_codec([images[entry.given] for entry in entries])
             if self.store.read() is None:
