@@ -42,7 +42,6 @@ from netvlad.vocabulary import Vocabulary
 
 VARIANTS = [
     *(f"backbone={name}" for name in ("resnet18", "resnet50", "vgg16", "dinov2")),
-    "backbone=vgg16 recipe=paper",
     "backbone=vgg16 recipe=paper trainer.precision=float32",
 ]
 COUNTS = {"train": (91_464, 7_824), "val": (78_648, 7_608), "test": (83_952, 8_280)}  # database images, queries

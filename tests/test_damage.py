@@ -59,7 +59,7 @@ def through_data(model):
 
 
 @pytest.mark.parametrize("change", [step, through_data])
-def test_the_fingerprint_follows_the_weights(model_files, photos, change):
+def test_a_map_notices_that_its_model_has_changed(model_files, photos, change):
     model = netvlad.load(model_files["netvlad"])
     stored, before = netvlad.Map("map", model), model.fingerprint
     stored.add(photos[0])

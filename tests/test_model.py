@@ -69,10 +69,11 @@ def test_half_precision_is_close_to_float32(model_files, photos):
 
 def test_the_fingerprint_follows_the_weights(model_files):
     model = netvlad.load(model_files["netvlad"], "cpu")
+    stored = model.fingerprint
     model.features.train_from("all")
-    assert model.pack()[0]["fingerprint"] == model.fingerprint
+    assert model.pack()[0]["fingerprint"] == model.fingerprint == stored
     model.aggregation.centroids.data[0, 0] += 1
-    assert model.pack()[0]["fingerprint"] != model.fingerprint
+    assert model.pack()[0]["fingerprint"] == model.fingerprint != stored
 
 
 def test_an_unfitted_model_says_so(photos):

@@ -19,6 +19,8 @@ def run(operation, args, kwargs):
         return torch.ones(first.shape, dtype=kwargs.get("dtype") or first.dtype)
     if name == "copy_":
         return first
+    if not operation._schema.returns:  # it only changes values, as an optimiser does
+        return None
     kernel = KERNELS.get(name, operation)
     if operation.is_view or operation._schema.is_mutable or name == "_unsafe_view":
         return kernel(*args, **kwargs)
