@@ -25,7 +25,7 @@ Config = dict[str, Any]
 
 PACKAGE = Path(__file__).parents[1]
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.json"
 REPLACEMENT = "replacement"  # the subfolder where a run waits until it can take an earlier one's place
 GROUPS = {name: name for name in ("data", "backbone", "recipe", "logger")} | {"val_data": "data", "test_data": "data"}
 TOP_PATHS = {"output_dir", "model", "resume", "train", "test"}
@@ -115,7 +115,7 @@ def _unknown_option(command: str, key: str, known: list[str]) -> str:
 def _resolve(command: str, overrides: list[str]) -> Config:
     resumed = [override for override in overrides if _key(override) == "resume" and override != "resume=null"]
     config = _resumed(str(_compose(command, resumed).resume), overrides) if resumed else _compose(command, overrides)
-    if command == "train" and not resumed and _is_requeued(config.output_dir):
+    if command == "train" and not resumed and _is_requeued(config):
         return _resolve(command, [*overrides, _quoted(f"resume={config.output_dir}")])
     if missing := OmegaConf.missing_keys(OmegaConf.create(OmegaConf.to_container(config))):
         raise InputError(f"Give a value for {' and '.join(f'{key}=...' for key in sorted(missing))}")
@@ -136,11 +136,17 @@ def _inputs(command: str, config: Config) -> Iterator[str | None]:
     yield from ((config.get(group) or {}).get(key) for group in GROUPS for key in ("path", "weights"))
 
 
-def _is_requeued(folder: str | None) -> bool:
+def _is_requeued(config: DictConfig) -> bool:
     """SLURM runs a requeued job's command again as it was, and it should go on, not start anew or be refused."""
-    return (
-        int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0 and folder is not None and Path(folder, CONFIG_FILE).exists()
-    )
+    if not (config.output_dir and int(os.environ.get("SLURM_RESTART_COUNT", 0))):
+        return False
+    newest = _newest_config(config.output_dir)
+    # A finished run may be the very one that it is to overwrite.
+    return newest is not None and not (config.overwrite and newest.with_name(METRICS_FILE).exists())
+
+
+def _newest_config(folder: str) -> Path | None:
+    return next((path for name in (REPLACEMENT, "") if (path := Path(folder, name, CONFIG_FILE)).is_file()), None)
 
 
 def is_dated(folder: Path) -> bool:
@@ -161,9 +167,9 @@ def _dated_folder(command: str) -> str:
 
 def _resumed(folder: str, overrides: list[str]) -> DictConfig:
     """The run's own config. Overrides may repeat it, or change how it runs, but not what it learns."""
-    if not any(Path(folder, name, CONFIG_FILE).is_file() for name in (REPLACEMENT, "")):
+    newest = _newest_config(folder)
+    if newest is None:
         raise InputError(f"There is no run to resume in {folder}: it has no {CONFIG_FILE}.")
-    newest = next(path for name in (REPLACEMENT, "") if (path := Path(folder, name, CONFIG_FILE)).is_file())
     if not guard.KINDS["config"](newest):
         raise InputError(f"There is no run to resume in {folder}: netvlad did not write {newest}.")
     config: Any = OmegaConf.load(newest)

@@ -42,7 +42,7 @@ def _train(config: Config) -> Iterator[Idle]:
 def _eval(config: Config) -> Iterator[Idle]:
     header = _header(config["model"]) if config["model"] else None
     if header and header["features"]["kind"] == "backbone":
-        yield ["backbone", "backbone.name"], "beside a model, whose own backbone the baselines share"
+        yield ["backbone"], "beside a model, whose own backbone the baselines share"
         if config["backbone"]["pixels"] != header["sizing"]["pixels"]:
             yield ["backbone.pixels"], f"beside a model, which sees images at {header['sizing']['pixels']:,} pixels"
         yield from _beside_a_model(config)
@@ -71,6 +71,7 @@ def _classify(config: Config) -> Iterator[Idle]:
 def _beside_a_model(config: Config) -> Iterator[Idle]:
     """A saved model has its own network and layer. An option that only repeats them does no harm."""
     header, reason = _header(config["model"]), "beside a model, which has its own"
+    yield ["backbone.name"], reason
     if config["backbone"]["weights"] != "random":
         yield ["backbone.weights"], reason
     if header["features"]["kind"] != "backbone":

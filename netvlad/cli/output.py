@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from netvlad.cli.config import METRICS_FILE
 from netvlad.errors import InputError, only_a_warning
 from netvlad.files import write_csv, write_json
 from netvlad.guard import check_output
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-METRICS, QUERIES, REPORT, SKIPPED, SPLIT = ("metrics.json", "queries.csv", "report.html", "skipped.txt", "split.csv")
+METRICS, QUERIES, REPORT, SKIPPED, SPLIT = (METRICS_FILE, "queries.csv", "report.html", "skipped.txt", "split.csv")
 RESULTS = {METRICS: "metrics", QUERIES: "results", REPORT: "report"}  # with their kinds
 
 

@@ -107,12 +107,17 @@ def _plan_job(options: TrainOptions, splits: list[Split], trainer: Trainer, prec
     sizes = sampled_sizes([train, val])
     model = create_model(options, sizes)
     folder = run_folder.working_folder(options.output_dir, bool(options.resume))
-    scratch, finished = (
-        Path(options.cache.dir or options.output_dir),
-        bool(options.resume) and (folder / output.METRICS).exists(),
-    )
     job = Job(
-        model, train, val, sizes, options, options.trainer.max_epochs, folder, scratch, not options.model, finished
+        model=model,
+        train=train,
+        val=val,
+        sizes=sizes,
+        settings=options,
+        epochs=options.trainer.max_epochs,
+        folder=folder,
+        scratch=Path(options.cache.dir or options.output_dir),
+        from_scratch=not options.model,
+        has_finished_model=(folder / output.METRICS).exists() and bool(options.resume),
     )
     job.check_whitening()
     if trainer.is_global_zero:
