@@ -1,4 +1,4 @@
-"""Peak main memory of train.py and eval.py on generated images: `memory.py [IMAGES]...`.
+"""Peak main memory of train.py and eval.py on generated images: `memory.py [IMAGES]... [--train-only]`.
 
 The splits have Pitts250k's proportions. The images are small, and the descriptors have their usual size.
 The trunk cache goes to disk, so it is not counted. `eval.py` runs the last model and all baselines on all images.
@@ -35,14 +35,14 @@ def generate(root, count):
 
 
 if __name__ == "__main__":
-    counts = sorted(int(count) for count in sys.argv[1:]) or [5000, 50_000]
+    counts = sorted(int(count) for count in sys.argv[1:] if count.isdigit()) or [5000, 50_000]
     sets, rows = {count: generate(SCRATCH / str(count), count) for count in counts}, []
     options = [f"backbone.pixels={WIDTH * HEIGHT}", "trainer.max_epochs=1", "cache.memory_gb=0", "cache.device_share=0"]
     for count, data in sets.items():
         ran, _ = experiment("train", *data, *options, folder=SCRATCH / f"run-{count}")
         rows.append(["train.py", count, ran.megabytes / 1024, ran.seconds])
         print(rows[-1], file=sys.stderr, flush=True)
-    for count, data in sets.items():
+    for count, data in [] if "--train-only" in sys.argv else sets.items():
         ran, _ = experiment("eval", *data, f"model={SCRATCH}/run-{counts[-1]}/model.safetensors", "split=all")
         rows.append(["eval.py", count, ran.megabytes / 1024, ran.seconds])
         print(rows[-1], file=sys.stderr, flush=True)

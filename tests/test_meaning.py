@@ -88,7 +88,6 @@ def test_a_size_that_was_not_reached_is_an_error(street, photos):
         "train recipe=paper backbone.learning_rate=0.1",
         "train trainer.max_epochs=2 recipe.epochs=5",
         "train whitening.enabled=false whitening.dim=8",
-        "train cache.enabled=false cache.disk_gb=5",
         "train +trainer.enable_checkpointing=true",
         "train MODEL recipe.clusters=32",
         "train MODEL backbone.output_layer=layer3",

@@ -33,8 +33,6 @@ def _train(config: Config) -> Iterator[Idle]:
         yield ["backbone.learning_rate"], "with backbone.train_from=none"
     if not config["whitening"]["enabled"]:
         yield ["whitening.dim", "whitening.shrinkage", "whitening.database_only"], "with whitening.enabled=false"
-    if not config["cache"]["enabled"]:
-        yield ["cache.device_share", "cache.memory_gb", "cache.disk_gb"], "with cache.enabled=false"
     if config["model"] and not config["resume"]:
         yield from _beside_a_model(config)
 
