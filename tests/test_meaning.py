@@ -61,8 +61,8 @@ def test_a_sound_result_has_no_such_note(model_files, street):
 
 def test_a_threshold_from_few_queries_says_so(model_files, street):
     model = f"model={shutil.copy(model_files['sift-bow'], 'model')}"
-    assert "Only 29 val queries" in ok("calibrate", model, *folders(street)).err
-    assert "Only 30 test queries" in ok("eval", model, *folders(street), "baselines=[]").out
+    assert "Only 29 queries of split val" in ok("calibrate", model, *folders(street)).err
+    assert "Only 30 queries of split test" in ok("eval", model, *folders(street), "baselines=[]").out
 
 
 def test_a_size_that_was_not_reached_is_an_error(street, photos):

@@ -17,7 +17,7 @@ def few_queries(split: Split) -> list[str]:
     count = int((split.positives > 0).sum())
     if count >= MIN_QUERIES:
         return []
-    return [f"Only {count} {split.name} queries have a match: too few to trust an unknown-place threshold on."]
+    return [f"Only {count} queries of split {split.name} have a match: too few to trust an unknown-place threshold on."]
 
 
 def half_map_trials(model: Model, split: Split, descriptors: Descriptors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
