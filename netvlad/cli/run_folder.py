@@ -45,9 +45,10 @@ def check(folder: Path, resume: bool, overwrite: bool) -> None:
 
 def begin(folder: Path, working: Path, config: Config, places: Places) -> None:
     """Record the run's options and data."""
-    if not config["resume"]:
-        for name in [*RUN_FILES, output.SPLIT] if working != folder else []:  # of a replacement that never finished
+    if not config["resume"] and working != folder:
+        for name in [*RUN_FILES, output.SPLIT]:  # of a replacement that never finished
             (working / name).unlink(missing_ok=True)
+    elif not config["resume"]:
         output.set_aside(working, [output.SPLIT])  # from `check`, perhaps with the user's changes
     write_text(working / CONFIG_FILE, "config", OmegaConf.to_yaml(config))
     if not (working / output.SPLIT).exists():

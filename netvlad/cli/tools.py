@@ -170,7 +170,7 @@ def search(
     if picture:
         from netvlad.retrieval.picture import check_picture, draw_matches
 
-        guard.protect(path for path in images.values() if picture.exists())  # an earlier picture may be among them
+        guard.protect(images.values())  # an earlier picture may be among them
         check_picture(picture, len(images), k)
     stored = Map(map_folder, device=device)
     if known_only and stored.codec:
