@@ -1,9 +1,9 @@
 defaults:
   - _self_
-  - data: demo # it must be given: the threshold holds only for data like this
+  - data: demo # it must be given: the calibration holds only for data like this
 
-model: ??? # the threshold is written into this file; its embeddings do not change
-unknown_precision: 0.8 # the share of accepted matches that should be right
+model: ??? # the calibration is written into this file; its embeddings do not change
+unknown_precision: 0.9 # the share of `known` matches that should be right
 split: val
 output_dir: null
 cache:

@@ -1,8 +1,6 @@
 """Which device computes, and in what precision."""
 
-import ctypes
 import logging
-import platform
 import re
 import shutil
 import threading
@@ -10,7 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 
 from netvlad.errors import InputError, check_choice
@@ -19,13 +19,17 @@ from netvlad.work import Item, Result, in_threads
 log = logging.getLogger(__name__)
 
 AHEAD = 3  # items made ready for a GPU before it needs them
+LARGEST_REUSED_BLOCK = 32 * 2**20 - 2**16  # bytes: just under glibc's limit
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 BUILDS = "https://pytorch.org/get-started/"
 USE_THE_CPU = "To go on without the GPU, set CUDA_VISIBLE_DEVICES= (empty), or choose the device cpu."
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """For `auto`, a GPU if the machine has one. A GPU that torch cannot use is an error, not a slow run."""
+    """The device that `name` means, checked to be usable. `auto` is a GPU if the machine has one.
+
+    A GPU that torch cannot use is an error, not a slow run.
+    """
     if name == "auto":
         name = "cuda" if gpu_count() else "cpu"
     try:
@@ -42,7 +46,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def pick_devices(names: str = "auto") -> list[torch.device]:
-    """For `auto`, every GPU."""
+    """The devices that `names` lists with commas. `auto` is every GPU, or else the CPU."""
     if names == "auto" and gpu_count():
         return [pick_device(f"cuda:{index}") for index in range(gpu_count())]
     return [pick_device(name.strip()) for name in names.split(",")]
@@ -81,9 +85,12 @@ def _check_kernels(device: torch.device) -> None:
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
     versions = [(kind, (int(major), int(minor))) for kind, major, minor in built]
     card = torch.cuda.get_device_capability(device)
-    if not built or any(code <= card and (kind == "compute" or code[0] == card[0]) for kind, code in versions):
+    if not built:
         return
-    too_old = card < min(code for _, code in versions)
+    for kind, version in versions:
+        if version <= card and (kind == "compute" or version[0] == card[0]):
+            return
+    too_old = card < min(version for _, version in versions)
     raise InputError(
         f"torch {torch.__version__} has no kernels for {torch.cuda.get_device_name(device)}, whose compute capability "
         f"is {card[0]}.{card[1]}. Install torch and torchvision built for "
@@ -92,7 +99,7 @@ def _check_kernels(device: torch.device) -> None:
 
 
 def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """For `auto`, the 16-bit type that this very device runs natively, else float32."""
+    """The type that `precision` names. `auto` is the 16-bit type that this device runs natively, else float32."""
     check_choice("precision", precision, ["auto", *PRECISIONS])
     if precision != "auto":
         return PRECISIONS[precision]
@@ -106,14 +113,15 @@ class _TrueFloat32:
     """By default cuDNN rounds float32 to TF32's 10 bits. Its switch is process-wide, so threads share this count."""
 
     def __init__(self) -> None:
-        self.lock, self.users, self.earlier = threading.Lock(), 0, True
+        self.lock, self.users, self.earlier = threading.Lock(), 0, ("tf32", "tf32")
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
+        cudnn: Any = torch.backends.cudnn
         with self.lock:
             if not self.users:
-                self.earlier = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-                torch.backends.cudnn.allow_tf32 = False
+                self.earlier = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+                cudnn.allow_tf32 = False
             self.users += 1
         try:
             yield
@@ -121,19 +129,21 @@ class _TrueFloat32:
             with self.lock:
                 self.users -= 1
                 if not self.users:
-                    torch.backends.cudnn.allow_tf32 = self.earlier
+                    cudnn.allow_tf32 = self.earlier[0] == "tf32"  # which sets both of these
+                    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = self.earlier
 
 
 true_float32 = _TrueFloat32()
 
 
 @cache
-def reuse_freed_memory() -> None:
-    """By default glibc unmaps each freed image or activation, and faulting the next one in can cost a fifth more."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_threshold, 64 * 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+def prime_allocator() -> None:
+    """Allocate and free one large block, after which glibc keeps freed activations for reuse.
+
+    Until then it unmaps each one, and faulting the next one in is slow. This changes no setting: any program that frees
+    such a block gets the same.
+    """
+    torch.empty(LARGEST_REUSED_BLOCK, dtype=torch.uint8)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -143,6 +153,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def beside(device: torch.device, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def send_array(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """`send` for a NumPy array. On a CPU the tensor shares its memory."""
+    return send(torch.from_numpy(array), device)
+
+
+def prefetched(device: torch.device, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, on threads while a GPU computes. On a CPU the two would fight for the cores, so they take turns."""
     return map(function, items) if device.type == "cpu" else in_threads(function, items, AHEAD, AHEAD)

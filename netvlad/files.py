@@ -39,7 +39,8 @@ def replacing(path: PathLike, kind: str) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(path.parent.absolute())
         # A folder of its own also holds the temporary files that a library makes beside its target.
-        with tempfile.TemporaryDirectory("", f"{UNFINISHED}@{_host()}@{os.getpid()}@", path.parent) as folder:
+        prefix = f"{UNFINISHED}@{_host()}@{os.getpid()}@"
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
             scratch = Path(folder, path.name)
             scratch.touch()
             mode = scratch.stat().st_mode
@@ -60,7 +61,7 @@ def _host() -> str:
 
 @cache
 def _remove_abandoned(folder: Path) -> None:
-    """What writers that were killed have left in a folder."""
+    """Delete what writers that were killed have left in a folder."""
     for unfinished in folder.glob(f"{UNFINISHED}@*@*@*"):
         import psutil
 
@@ -74,40 +75,46 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def write_text(path: PathLike, kind: str, text: str) -> None:
+    """Write UTF-8 text, whole or not at all. `kind` is as for `replacing`."""
     with replacing(path, kind) as scratch:
         scratch.write_text(text, encoding="utf-8", **TEXT)
 
 
 def write_json(path: PathLike, kind: str, content: Any) -> None:
+    """Write indented JSON, whole or not at all."""
     text = json.dumps(content, indent=2, ensure_ascii=False)
     write_text(path, kind, text.encode(errors="backslashreplace").decode() + "\n")  # JSON must be UTF-8
 
 
 def write_csv(path: PathLike, kind: str, rows: Iterable[Sequence[object]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write rows as CSV, whole or not at all. Text that a spreadsheet would run as a formula gets an apostrophe."""
     with replacing(path, kind) as scratch, scratch.open("w", newline="", encoding="utf-8-sig", **TEXT) as file:
-        csv.writer(file).writerows(
-            [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
-            for row in rows
-        )
+        writer = csv.writer(file)
+        for row in rows:
+            writer.writerow(
+                [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row]
+            )
 
 
 def write_figure(path: PathLike, figure: Any, dpi: int) -> None:
-    """A Matplotlib figure, as PNG."""
+    """Write a Matplotlib figure as PNG, whole or not at all."""
     with replacing(path, "figure") as scratch:
         figure.savefig(scratch, dpi=dpi)
 
 
 def checksum(array: np.ndarray) -> int:
+    """The CRC-32 of an array's bytes."""
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def write_arrays(
     path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    """A safetensors file whose metadata says what it is, and holds `header` as JSON and a checksum of each part."""
-    arrays, text = {name: np.asarray(array, order="C") for name, array in arrays.items()}, json.dumps(header)
-    checksums = {name: checksum(array) for name, array in arrays.items()} | {"": zlib.crc32(text.encode())}
+    """Write a safetensors file whose metadata has its kind and version, `header` as JSON, and checksums of it all."""
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(header)
+    checksums = {name: checksum(array) for name, array in arrays.items()}
+    checksums[""] = zlib.crc32(text.encode())  # the header's
     metadata = {
         "format": f"netvlad.{kind}",
         "version": str(version),
@@ -163,9 +170,11 @@ class Arrays:
             raise self.damaged(f"{name or 'its header'} has changed since it was written")
 
     def damaged(self, detail: str) -> InputError:
+        """The error to raise for this file, with `detail` as the cause."""
         return InputError(f"{self.path} is damaged ({detail}). Copy it again or make it anew.")
 
 
 def check_version(path: PathLike, found: int, newest: int) -> None:
+    """Refuse a file whose format version `found` is later than the `newest` that this release reads."""
     if found > newest:
         raise InputError(f"{path} has format version {found}; this release reads {newest}. Upgrade netvlad.")

@@ -48,7 +48,7 @@ def _is_onnx(path: Path) -> bool:
 
 # How each kind of output is told by its content. The names serve in messages.
 KINDS: dict[str, Callable[[Path], bool]] = {
-    **{kind: _arrays(kind) for kind in ("model", "classifier", "part", "map segment", "map codec", "map positions")},
+    **{kind: _arrays(kind) for kind in ("model", "classifier", "map segment", "map codec", "map positions")},
     "map manifest": _head(rb'\A\{\s*"format": "netvlad\.map"'),
     "embeddings": _is_embeddings,
     "ONNX": _is_onnx,
@@ -59,8 +59,13 @@ KINDS: dict[str, Callable[[Path], bool]] = {
     "config": _head(rb"(?m)\A(?=.*^output_dir: )(?=.*^unknown_precision: )(?=.*^recipe:)"),
     "metrics": _head(rb'\A\{\s*"(protocol": \{\s*"split"|accuracy": [^,]*,\s*"per_class")'),
     "report": _head(rb"\A\s*<!doctype html>.*<title>Place recognition: "),
-    "split": _head(rb"\A%spath,(x,y,z|latitude,longitude)(,split)?(,role)?(,session)?(,heading)?\r\n" % BOM),
-    "results": _head(rb"\A%s(method,query,positives|varied,value,accuracy|actual \\ predicted)" % BOM),
+    "split": _head(
+        rb"\A%spath,(x,y,z|latitude,longitude|place|source)(,split)?(,role)?(,session)?(,heading)?\r\n" % BOM
+    ),
+    "results": _head(
+        rb"\A%s(method,query,positives|method,data,split|varied,value,accuracy|actual \\ predicted)" % BOM
+    ),
+    "drive": _head(rb'\A(<\?xml[^>]*>\s*<gpx [^>]*creator="netvlad"|\{[^[]*"generator": "netvlad")'),
     "skipped images": _head(rb"\A(?>[^\n]+: [^\n]+\n)+[^\n]*\Z"),
 }
 

@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from netvlad.aggregation import VLAD, Bag, BagOfWords, NetVLAD, ResidualSum
-from netvlad.devices import beside, pick_device, pick_dtype, reuse_freed_memory
+from netvlad.aggregation import AGGREGATORS, Aggregator, Bag, BagOfWords
+from netvlad.devices import pick_device, pick_dtype, prefetched, prime_allocator
 from netvlad.errors import InputError
 from netvlad.features.backbone import Backbone
 from netvlad.features.dense_sift import DenseSift
@@ -23,40 +20,50 @@ from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
 from netvlad.features.sift import Sift
 from netvlad.files import Arrays, PathLike, write_arrays
 from netvlad.images.decode import Source
-from netvlad.images.find import find_images
 from netvlad.images.sizing import Sizing
 from netvlad.images.survey import DIGEST
+from netvlad.places.inputs import Images, as_list
+from netvlad.registry import Registry
 from netvlad.whitening import Whitening
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 Result = TypeVar("Result")
-Images = Source | Iterable[Source]
 Encoded = np.ndarray | list[Bag]  # unit vectors (n, d), or one bag of words an image
 
-FORMAT_VERSION = 2  # may have sides and a value stage
+FORMAT_VERSION = 3  # may have a projection, GeM, any timm network, and parts from the user's modules
+OLD_DEFAULT_PRECISION = 0.8  # up to release 0.2.0. Any other was the user's choice, and is kept.
 GLANCED = 16  # values of each tensor
-EXTRACTORS: dict[str, Any] = {"backbone": Backbone, "sift": Sift, "dense-sift": DenseSift}
-AGGREGATORS: dict[str, Any] = {"netvlad": NetVLAD, "vlad": VLAD, "bow": BagOfWords}
+EXTRACTORS = Registry("extractor", {"backbone": Backbone, "sift": Sift, "dense-sift": DenseSift})
+
+
+class Calibration(NamedTuple):
+    """A change to the default confidence, fitted on a user's data: its logit is scaled, then shifted."""
+
+    scale: float
+    shift: float
+    threshold: float  # the confidence at which the accepted matches reached the precision that was asked for
 
 
 @dataclass
 class Notes:
     """What a model knows besides how to embed. None of it enters the fingerprint."""
 
-    threshold: float | None = None  # a best score below this means "unknown place"
-    precision: float | None = None  # what the threshold was calibrated for
+    precision: float | None = None  # the share of `known` matches that should be right; None: the default
+    calibration: Calibration | None = None
     float32: bool = False  # "auto" precision means float32, to match vectors from the tool it came from
     trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, DIGEST))  # digests of the images
 
 
 class Model(nn.Module):
+    """Images to descriptors: sizing, local features, aggregation and whitening. `train`, `fit` and `load` give one."""
+
     def __init__(
         self,
         sizing: Sizing,
         features: Extractor,
-        aggregation: ResidualSum | BagOfWords,
+        aggregation: Aggregator | BagOfWords,
         whitening: Whitening | None = None,
     ) -> None:
         super().__init__()
@@ -64,15 +71,16 @@ class Model(nn.Module):
         self.notes = Notes()
 
     def place(self, device: str | torch.device = "auto", precision: str = "auto") -> "Model":
-        """Move to a device, and choose the backbone's precision."""
-        self.to(pick_device(device))
+        """Move to a device, and choose the backbone's precision. Dropout and the like are off from then on."""
+        self.to(pick_device(device)).eval()
         exact = self.notes.float32 and precision == "auto"
         place_features(self.features, self.device, "float32" if exact else precision)
         return self
 
     @property
     def device(self) -> torch.device:
-        return next(chain(self.aggregation.parameters(), self.aggregation.buffers())).device
+        """Where the weights are."""
+        return next(chain(self.parameters(), self.buffers())).device
 
     @property
     def dim(self) -> int:
@@ -81,16 +89,21 @@ class Model(nn.Module):
 
     @property
     def is_sparse(self) -> bool:
+        """Whether it gives bags of words, not dense vectors."""
         return isinstance(self.aggregation, BagOfWords)
 
     @property
     def method(self) -> str:
         """Its name in results: netvlad, vlad, bow, sift-vlad and so on."""
-        features, aggregation = _kind(self.features, EXTRACTORS), _kind(self.aggregation, AGGREGATORS)
-        return aggregation if features == "backbone" else f"{features}-{aggregation}"
+        features, aggregation = EXTRACTORS.name_of(type(self.features)), AGGREGATORS.name_of(type(self.aggregation))
+        return aggregation if isinstance(self.features, Backbone) else f"{features}-{aggregation}"
 
     def embed(self, images: Images) -> "np.ndarray | csr_array":
-        """Paths or PIL images to float32 unit rows (n, d). A bag-of-words model gives a sparse array."""
+        """Images to float32 unit rows (n, d). A bag-of-words model gives a sparse array.
+
+        Give a folder, or one or many of: paths, files' contents, PIL images, arrays (H, W, 3) and tensors (3, H, W).
+        Arrays and tensors may be batches. They are RGB, as uint8 or as floats from 0 to 1, and not normalised.
+        """
         encoded = self.encode(images)
         return encoded if isinstance(encoded, np.ndarray) else histograms(encoded, self.dim)
 
@@ -108,19 +121,22 @@ class Model(nn.Module):
     def stream(self, images: Sequence[Source], query: bool = False) -> Iterator[Encoded]:
         """`encode`, a few hundred images at a time."""
         windows = self.map_features(lambda features: self.aggregate(features, query), images)
-        return beside(self.device, self.finish, windows)
+        return prefetched(self.device, self.finish, windows)
 
     def map_features(
         self, function: Callable[[LocalFeatures], Iterable[Result]], images: Sequence[Source]
     ) -> Iterator[list[Result]]:
+        """Apply `function` to each batch's local features. Yields its results for a few hundred images at a time."""
         return self.features.map(function, images, self.sizing, self.device)
 
     def aggregate(self, features: LocalFeatures, query: bool = False) -> Iterable[Any]:
+        """A batch's local features (B, N, D) to B vectors that are not yet whitened, or B bags of words."""
         if isinstance(self.aggregation, BagOfWords):
             return self.aggregation.aggregate(features, query)
         return self.aggregation.aggregate(features)
 
     def aggregate_one(self, image: ImageFeatures, query: bool = False) -> Any:
+        """`aggregate` for one image's features (N, D)."""
         descriptors, positions = image.to(self.device)
         return next(iter(self.aggregate(LocalFeatures(descriptors[None], positions[None]), query)))
 
@@ -137,7 +153,7 @@ class Model(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Uint8 pixels (B, H, W, C), already sized, to unit vectors (B, d). For dense models."""
-        assert isinstance(self.aggregation, ResidualSum)
+        assert isinstance(self.aggregation, Aggregator)
         vectors = self.aggregation.aggregate(self.features(pixels))
         return self.whitening(vectors) if self.whitening else vectors
 
@@ -154,6 +170,7 @@ class Model(nn.Module):
         return self.sizing, [(id(tensor), tensor._version) for tensor in tensors], values
 
     def save(self, path: PathLike) -> None:
+        """Write one safetensors file, which `load` opens with no download."""
         write_arrays(path, "model", FORMAT_VERSION, *self.pack())
 
     def pack(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -161,13 +178,14 @@ class Model(nn.Module):
         config, arrays = self._config(), self._arrays()
         notes = {name: value for name, value in vars(self.notes).items() if name != "trained_on"}
         header = config | {"fingerprint": _fingerprint(config, arrays), "notes": notes}
+        header["modules"] = {"aggregation": type(self.aggregation).__module__}  # to say what to import
         return header, arrays | {"trained_on": self.notes.trained_on.view(np.uint8)}
 
     def _config(self) -> dict[str, Any]:
         return {
             "sizing": asdict(self.sizing),
-            "features": {"kind": _kind(self.features, EXTRACTORS), "args": self.features.config},
-            "aggregation": {"kind": _kind(self.aggregation, AGGREGATORS), "args": self.aggregation.config},
+            "features": {"kind": EXTRACTORS.name_of(type(self.features)), "args": self.features.config},
+            "aggregation": {"kind": AGGREGATORS.name_of(type(self.aggregation)), "args": self.aggregation.config},
             "whitening": self.whitening.config if self.whitening else None,
         }
 
@@ -186,18 +204,19 @@ def read_header(path: PathLike) -> dict[str, Any]:
     return Arrays(path, "model", FORMAT_VERSION).header
 
 
+@torch.random.fork_rng([])  # constructors draw weights, and the caller's random numbers must not move
 def unpack(header: dict[str, Any], file: Arrays) -> Model:
     """The inverse of `Model.pack`."""
     try:
         features, aggregation = header["features"], header["aggregation"]
         model = Model(
             Sizing(**header["sizing"]),
-            EXTRACTORS[features["kind"]](**features["args"]),
-            AGGREGATORS[aggregation["kind"]](**aggregation["args"]),
+            EXTRACTORS.find(features["kind"])(**features["args"]),
+            AGGREGATORS.find(aggregation["kind"], header.get("modules", {}).get("aggregation"))(**aggregation["args"]),
             header["whitening"] and Whitening(**header["whitening"]),
         )
         model.load_state_dict({name: torch.from_numpy(file[name]) for name in model.state_dict()}, assign=True)
-        model.notes = Notes(**header["notes"], trained_on=file["trained_on"].view(DIGEST))
+        model.notes = _read_notes(header["notes"], file["trained_on"].view(DIGEST))
         # A file from before checksums is held to its fingerprint.
         whole = bool(file.checksums) or model.fingerprint == header["fingerprint"]
     except InputError:
@@ -206,22 +225,23 @@ def unpack(header: dict[str, Any], file: Arrays) -> Model:
         raise file.damaged(repr(error)) from error
     if not whole:
         raise file.damaged("its weights have changed since it was written")
-    return model
+    return model.eval()
+
+
+def _read_notes(stored: dict[str, Any], trained_on: np.ndarray) -> Notes:
+    precision, calibration = stored["precision"], stored.get("calibration")
+    if "threshold" in stored and precision == OLD_DEFAULT_PRECISION:  # a threshold on the raw score, no longer used
+        precision = None
+    return Notes(precision, calibration and Calibration(*calibration), stored.get("float32", False), trained_on)
 
 
 def place_features(features: Extractor, device: torch.device, precision: str = "auto") -> None:
+    """Move an extractor to a device, and choose its precision if it is a backbone."""
     features.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     dtype = pick_dtype(device, precision)
-    reuse_freed_memory()
+    prime_allocator()
     if isinstance(features, Backbone):
         features.compute_dtype = dtype
-
-
-def as_list(images: Images) -> list[Source]:
-    """A folder stands for its images, in the order that the commands take them."""
-    if isinstance(images, str | os.PathLike) and Path(images).is_dir():
-        return list(find_images([images]).values())
-    return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
 
 
 def histograms(bags: Sequence[Bag], words: int) -> "csr_array":
@@ -234,13 +254,9 @@ def histograms(bags: Sequence[Bag], words: int) -> "csr_array":
     return csr_array((np.concatenate(weights), np.concatenate(columns), offsets), shape=(len(bags), words))
 
 
-def _kind(part: nn.Module, kinds: dict[str, Any]) -> str:
-    return next(name for name, kind in kinds.items() if isinstance(part, kind))
-
-
 def _fingerprint(config: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
-    """The pretrained copy of the top, and where it starts, change no embedding."""
-    args = {key: value for key, value in config["features"]["args"].items() if key != "first_trained"}
+    """The pretrained copy of the top, where it starts, and where the user's code lives change no embedding."""
+    args = {key: value for key, value in config["features"]["args"].items() if key not in ("first_trained", "origins")}
     digest = hashlib.sha256(json.dumps(config | {"features": args}, sort_keys=True).encode())
     for name in sorted(arrays):
         if not name.startswith("features.pretrained."):

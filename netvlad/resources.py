@@ -1,9 +1,11 @@
 """The memory and disk that are free, and whether a job's needs fit in them."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ GB = 10**9
 CPU = torch.device("cpu")
 BATCH_MEMORY = GB // 2  # for the images that are being decoded and embedded
 CONTROL_GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller, in cgroups version 2 and 1
 
 
 def free_memory(device: torch.device) -> int:
@@ -34,13 +37,17 @@ def _memory_in_use() -> int:
 
 def _memory_limits() -> Iterator[int]:
     """SLURM and containers grant less than the machine has, through Linux's control groups."""
-    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else []:
+    if not OWN_GROUPS.exists():
+        return
+    for line in OWN_GROUPS.read_text().splitlines():
         _, controller, group = line.split(":", 2)
-        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        if controller not in LIMIT_FILES:
+            continue
         own = Path(group.lstrip("/"))
-        for folder in [own, *own.parents] if name else []:
-            file = CONTROL_GROUPS / controller / folder / str(name)
-            if file.exists() and (limit := file.read_text().strip()).isdigit():
+        for folder in [own, *own.parents]:
+            file = CONTROL_GROUPS / controller / folder / LIMIT_FILES[controller]
+            limit = file.read_text().strip() if file.exists() else "max"
+            if limit.isdigit():
                 yield int(limit)
 
 
@@ -48,6 +55,16 @@ def free_disk(folder: Path) -> int:
     """The bytes left where `folder` is, or would be made."""
     folder = folder.absolute()
     return shutil.disk_usage(next(path for path in [folder, *folder.parents] if path.exists())).free
+
+
+def folder_bytes(folder: Path) -> int:
+    """The size of all files below `folder`, which need not exist."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # another job may be using the folder
+                size += Path(parent, name).stat().st_size
+    return size
 
 
 @dataclass(frozen=True)
@@ -65,17 +82,26 @@ class Needs:
         """The needs of this job and then a later one."""
         return Needs(max(self.compute, later.compute), max(self.memory, later.memory), max(self.disk, later.disk))
 
+    def before(self, later: "Needs") -> "Needs":
+        """The needs of this job and then a later one, where this one's files stay."""
+        return replace(self | later, disk=self.disk + later.disk)
+
     def __add__(self, other: "Needs") -> "Needs":
         """The needs of two jobs at once."""
         return Needs(self.compute + other.compute, self.memory + other.memory, self.disk + other.disk)
 
     def main_memory(self, device: torch.device) -> float:
+        """The bytes of main memory when the job computes on `device`."""
         return self.memory + (self.compute if device.type == "cpu" else 0)
 
     def check(
         self, device: torch.device, folder: Path, less_memory: str = "", less_disk: str = "", quiet_below: float = 0
     ) -> None:
-        """Say what is needed and what is free, or refuse. `less_memory` and `less_disk` tell how to need less."""
+        """Log what is needed and what is free, or raise `InputError` if the job cannot fit.
+
+        `folder` is where its files go. `less_memory` and `less_disk` are advice on how to need less. Needs below
+        `quiet_below` bytes are not logged.
+        """
         resources = []
         if device.type == "cuda" and self.compute > 0:
             resources.append(("GPU memory", self.compute, free_memory(device), less_memory))
@@ -93,4 +119,5 @@ class Needs:
 
 
 def amount(size: float) -> str:
+    """A number of bytes for a message, in GB or MB."""
     return f"{size / GB:,.1f} GB" if size >= GB else f"{max(size / 10**6, 1):.0f} MB"

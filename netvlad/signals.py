@@ -1,9 +1,11 @@
 """Stopping on a signal: at once, or as soon as the work in hand is whole."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 # Ctrl-C, a kill or a scheduler's time limit, a closed terminal, and SLURM's call to requeue.
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
@@ -21,6 +23,7 @@ class Stopped(BaseException):
 class _State:
     received: int = 0
     holds: int = 0
+    second_interrupt: Any = signal.SIG_DFL
 
 
 _state = _State()
@@ -29,14 +32,19 @@ _state = _State()
 def _receive(number: int, frame: object) -> None:
     _state.received = _state.received or number
     if number == signal.SIGINT:
-        signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C kills outright
+        signal.signal(number, _state.second_interrupt)
     check()
 
 
 @contextmanager
-def handled() -> Iterator[None]:
-    """In this block, a stop signal raises `Stopped`. One that is ignored, as under nohup, stays ignored."""
-    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+def handled(second_interrupt: Any = signal.SIG_DFL) -> Iterator[None]:
+    """In this block, a stop signal raises `Stopped`, and by default a second Ctrl-C kills outright.
+
+    A signal that is ignored, as under nohup, stays ignored.
+    """
+    _state.second_interrupt = second_interrupt
+    ours = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    heeded = [number for number in ours if signal.getsignal(number) not in (signal.SIG_IGN, None)]
     earlier = {number: signal.signal(number, _receive) for number in heeded}
     try:
         yield
@@ -48,7 +56,7 @@ def handled() -> Iterator[None]:
 
 @contextmanager
 def held() -> Iterator[None]:
-    """A signal waits until this block has ended."""
+    """Delay any stop signal until this block has ended."""
     _state.holds += 1
     try:
         yield
@@ -73,6 +81,6 @@ def received() -> int:
 
 
 def check() -> None:
-    """Python tells only the main thread of a signal, so long work on another thread asks here."""
+    """Raise `Stopped` if a signal has come and is not held. Threads get no signals, so their long work calls it."""
     if _state.received and not _state.holds:
         raise Stopped(_state.received)

@@ -1,4 +1,7 @@
-"""Visual words by k-means, flat or as a tree (Nistér and Stewénius, 2006)."""
+"""Visual words by k-means, flat or as a tree (Nistér and Stewénius, 2006).
+
+Shapes: N descriptors, D channels, K centres.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,17 +17,19 @@ from netvlad.work import progress
 
 MAX_WORDS = 1_000_000
 MAX_FLAT_WORDS = 1024  # a tree is many times faster beyond this
-MAX_BRANCHING = 128
-SCORES_AT_ONCE = 2**21
+MAX_BRANCHING = 128  # three levels then hold the most words
+FLAT_ITERATIONS, TREE_ITERATIONS = 20, 8  # of k-means, which a tree runs once for each of thousands of nodes
+SCORES_AT_ONCE = 2**21  # 8 MB, which stay in the processor's cache
 PATHS = 4  # branches followed at each level: with one, many descriptors miss their nearest word
 
 
 def check_words(words: int) -> None:
+    """Raise `InputError` unless a vocabulary can have that many words."""
     if not 1 <= words <= MAX_WORDS:
         raise InputError(f"A vocabulary holds 1 to {MAX_WORDS:,} words, not {words:,}.")
 
 
-def kmeans(descriptors: Tensor, count: int, seed: int = 0, iterations: int = 20) -> Tensor:
+def kmeans(descriptors: Tensor, count: int, seed: int = 0, iterations: int = FLAT_ITERATIONS) -> Tensor:
     """Centres (count, D) of descriptors (N, D)."""
     import faiss
 
@@ -51,9 +56,23 @@ def closeness(descriptors: Tensor, centres: Tensor) -> Tensor:
 
 
 def nearest(descriptors: Tensor, centres: Tensor, count: int = 1) -> Tensor:
-    """The `count` nearest centres (N, count), found in parts that stay in the processor's cache."""
-    scores = (closeness(part, centres) for part in descriptors.split(max(SCORES_AT_ONCE // len(centres), 1)))
-    return torch.cat([part.topk(count).indices for part in scores])
+    """The indices (N, count) of the nearest centres (K, D) of descriptors (N, D)."""
+    parts = descriptors.split(max(SCORES_AT_ONCE // len(centres), 1))
+    return torch.cat([closeness(part, centres).topk(count).indices for part in parts])
+
+
+def _share_out(centres: float, nodes: Sequence[Tensor]) -> list[int]:
+    """How many of a level's centres each node gets, in proportion to its descriptors."""
+    running_total = np.cumsum([0, *map(len, nodes)])
+    # Rounding the running total, and not each share, keeps the level's size on target.
+    boundaries = (running_total / max(running_total[-1], 1) * centres).round()
+    return np.diff(boundaries).astype(int).tolist()
+
+
+def _split_node(rows: Tensor, points: Tensor, centres: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    """The centres that are nearest to any of a node's `points` (N, D), and for each of them those points' `rows`."""
+    used, labels = nearest(points, centres)[:, 0].unique(return_inverse=True)
+    return centres[used], rows[labels.argsort(stable=True)].split(labels.bincount().tolist())
 
 
 class Vocabulary(nn.Module):
@@ -67,39 +86,45 @@ class Vocabulary(nn.Module):
 
     @classmethod
     def fit(cls, descriptors: Tensor, words: int, seed: int = 0, flat: bool | None = None) -> "Vocabulary":
-        """Exactly `words` words if flat. A tree gives each node words in proportion to its descriptors."""
+        """From descriptors (N, D). A flat vocabulary has exactly `words` words, and a tree about that many."""
         check_words(words)
         descriptors = descriptors.float().cpu()
-        flat = words <= MAX_FLAT_WORDS if flat is None else flat
-        depth = 1 if flat or len(descriptors) < words else math.ceil(math.log(max(words, 2), MAX_BRANCHING))
-        nodes = [torch.arange(len(descriptors))]
-        levels: list[list[Tensor]] = []
+        if flat is None:
+            flat = words <= MAX_FLAT_WORDS
+        depth = 1
+        if not flat and len(descriptors) >= words:  # with fewer descriptors, one flat k-means says so
+            depth = math.ceil(math.log(max(words, 2), MAX_BRANCHING))
+        iterations = FLAT_ITERATIONS if depth == 1 else TREE_ITERATIONS
+
+        nodes = [torch.arange(len(descriptors))]  # the rows of each node's descriptors, beginning with the root's
+        all_centres, parents, sizes = [], [], []
         for level in range(1, depth + 1):
-            # Rounding the running total keeps the level's size on target.
-            members = np.cumsum([0, *map(len, nodes)])
-            shares = np.diff((members / max(members[-1], 1) * words ** (level / depth)).round()).astype(int)
-            levels.append([])
+            shares = _share_out(words ** (level / depth), nodes)
             children: list[Tensor] = []
+            sizes.append(0)
             with progress(f"Vocabulary {level}/{depth}", len(nodes), "node") as bar:
-                for rows, share in zip(nodes, shares.tolist(), strict=True):
-                    points = descriptors if level == 1 else descriptors[rows]
-                    count = share if level == 1 else min(max(share, 1), len(rows))
-                    centres = kmeans(points, count, seed, iterations=20 if depth == 1 else 8)
+                for parent, (rows, share) in enumerate(zip(nodes, shares, strict=True)):
+                    if level == 1:
+                        points, count = descriptors, share
+                    else:
+                        points, count = descriptors[rows], min(max(share, 1), len(rows))
+                    centres = kmeans(points, count, seed, iterations)
                     if level < depth:
-                        used, labels = nearest(points, centres)[:, 0].unique(return_inverse=True)
-                        centres = centres[used]
-                        children += rows[labels.argsort(stable=True)].split(labels.bincount().tolist())
-                    levels[-1].append(centres)
+                        centres, rows_by_centre = _split_node(rows, points, centres)
+                        children += rows_by_centre
+                    all_centres.append(centres)
+                    parents += [parent] * len(centres)
+                    sizes[-1] += len(centres)
                     bar.update()
             nodes = children
-        vocabulary = cls([sum(map(len, level)) for level in levels], descriptors.shape[1])
-        vocabulary.centres = torch.cat([centres for level in levels for centres in level])
-        parents = [torch.repeat_interleave(torch.tensor(list(map(len, level)))) for level in levels]
-        vocabulary.parents = torch.cat(parents).int()
+        vocabulary = cls(sizes, descriptors.shape[1])
+        vocabulary.centres = torch.cat(all_centres)
+        vocabulary.parents = torch.tensor(parents, dtype=torch.int32)
         return vocabulary
 
     @property
     def words(self) -> Tensor:
+        """The last level's centres (K, D)."""
         return self.centres[-self.sizes[-1] :]
 
     def assign(self, descriptors: Tensor, count: int = 1) -> Tensor:
@@ -107,7 +132,8 @@ class Vocabulary(nn.Module):
         count = min(count, self.sizes[-1])
         if len(self.sizes) == 1:
             return nearest(descriptors, self.words, count)
-        return torch.from_numpy(self._tree.search(descriptors.cpu().numpy(), count)[1]).to(descriptors.device)
+        _, words = self._tree.search(descriptors.cpu().numpy(), count)
+        return torch.from_numpy(words).to(descriptors.device)
 
     @cached_property
     def _tree(self) -> Any:

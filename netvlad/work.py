@@ -22,13 +22,15 @@ class _Lines(io.TextIOBase):
     """Each redrawing of a bar as a line of its own, for log files."""
 
     def write(self, text: str) -> int:
-        return sys.stderr.write(f"{text.strip()}\n") if text.strip() else 0
+        line = text.strip()
+        return sys.stderr.write(f"{line}\n") if line else 0
 
 
 def progress(label: str, total: int, unit: str = "image", done: int = 0) -> tqdm:
     """A bar on standard error. It stays hidden for quick jobs, and is sparing in log files."""
     in_a_log = {} if sys.stderr.isatty() else {"file": _Lines(), "mininterval": 10, "position": 0, "ncols": 0}
-    silent = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) != "0"
+    # Of several processes, only the first draws.
+    silent = any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
     return tqdm(desc=label, total=total, initial=done, unit=unit, delay=1, leave=False, disable=silent, **in_a_log)
 
 
@@ -52,3 +54,14 @@ def in_threads(
                 yield pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def slices(count: int, step: int) -> list[slice]:
+    """The indices below `count`, in slices of `step`. The last may be shorter."""
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` evenly spaced indices below `count`."""
+    taken = min(count, most)
+    return [index * count // taken for index in range(taken)]

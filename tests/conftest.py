@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +13,11 @@ import simulation
 import torch
 
 import netvlad
+from netvlad.cli.hydra_app import run_app
 from netvlad.cli.main import main
 from netvlad.images.find import images_in
 from netvlad.places.demo import make_demo
+from netvlad.work import CORES
 
 # Random weights, a shallow cut and small images: no download, and seconds a run.
 TINY = [
@@ -30,6 +33,19 @@ LIKE_TRAINED = [*TINY, "trainer.max_epochs=4", "recipe.patience=null"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Each worker loads torch and trains its own fixtures, so a few are enough. They share the cores out."""
+    workers = min(CORES, 4)
+    os.environ.setdefault("OMP_NUM_THREADS", str(CORES // workers))
+    return workers
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left with it at the end."""
+    items.sort(key=lambda item: "test_simulation" not in item.nodeid)
+
+
 def pytest_collection_finish(session):
     """With no card, `pytest -m cuda` runs on the simulated one. That takes over the process, so other runs skip."""
     if torch.cuda.is_available():
@@ -38,7 +54,7 @@ def pytest_collection_finish(session):
     if session.config.option.markexpr == "cuda":
         try:
             simulation.install()
-            session.config.get_terminal_writer().line("There is no GPU, so these run on the simulated card.")
+            print("There is no GPU, so these run on the simulated card.")
             return
         except Exception as error:
             reason = f"no GPU, and the simulated card does not work with torch {torch.__version__}: {error!r}"
@@ -80,6 +96,13 @@ def refused(*arguments):
     return ran.err
 
 
+def configure(name, overrides):
+    """The config that a command would run with."""
+    configs = []
+    run_app(name, list(overrides), "", configs.append)
+    return configs[0]
+
+
 def command(*arguments):
     return [sys.executable, "-m", "netvlad", *map(str, arguments)]
 
@@ -100,6 +123,7 @@ def fingerprint(folder):
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
 
 
 @pytest.fixture(scope="session")

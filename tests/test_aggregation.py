@@ -38,8 +38,8 @@ def equation(feature_map, weight, bias, centroids, sides):
 @pytest.mark.parametrize("sides", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
 def test_values_and_gradients_match_a_loop_over_the_equation(dtype, tolerance, sides):
-    layer = NetVLAD(4, 6, sides=sides).to(dtype)
-    layer.initialise(clustered(200, 6), "distance", ratio=5)
+    layer = NetVLAD(4, 6, sides=sides, init="distance", init_ratio=5).to(dtype)
+    layer.initialise(clustered(200, 6))
     x, probe = torch.randn(2, 6, 3, 4, dtype=dtype, requires_grad=True), torch.randn(2, layer.output_dim).double()
     ours = [x, layer.weight, layer.bias, layer.centroids]
     plain = [tensor.detach().double().requires_grad_() for tensor in ours]
@@ -54,9 +54,10 @@ def test_values_and_gradients_match_a_loop_over_the_equation(dtype, tolerance, s
 
 def test_netvlad_becomes_hard_vlad_as_alpha_grows():
     sample = clustered(800, 16, spread=1)
-    hard, soft, x = VLAD.fit(sample, 8), NetVLAD(8, 16), sample.view(2, 20, 20, 16).permute(0, 3, 1, 2)
+    hard, soft = VLAD.fit(sample, 8), NetVLAD(8, 16, init="distance", init_ratio=2)
+    x = sample.view(2, 20, 20, 16).permute(0, 3, 1, 2)
     gaps = []
-    soft.initialise(sample, "distance", ratio=2)
+    soft.initialise(sample)
     for _ in range(4):
         soft.weight.data *= 20
         soft.bias.data *= 20
@@ -75,8 +76,8 @@ def test_hard_vlad_sums_residuals_to_the_nearest_word():
 
 @pytest.mark.parametrize("form", ["cosine", "distance"])
 def test_alpha_comes_from_each_descriptors_two_best_centres(form):
-    x, layer = clustered(500, 12), NetVLAD(8, 12)
-    layer.initialise(x, form, ratio=100)
+    x, layer = clustered(500, 12), NetVLAD(8, 12, init=form)
+    layer.initialise(x)
     centres = layer.centroids.detach()
     closeness = x @ F.normalize(centres).T if form == "cosine" else -(torch.cdist(x, centres) ** 2)
     best = closeness.sort(1).values

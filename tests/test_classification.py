@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, ok, refused
+from conftest import DEVICES, TINY, ok, refused
 from PIL import Image
 
 import netvlad
 from netvlad.classification import svm
-from netvlad.classification.classifier import pyramid
+from netvlad.classification.describer import Describer, pyramid
+from netvlad.features.dense_sift import DenseSift
+from netvlad.images.sizing import Sizing
 
 CLASSES = {"=1+1": 0, "007": 1, "é $x^$": 2}  # names that a spreadsheet, a table or a plot might interpret
 SETS = ["train=scenes/train", "test=scenes/test", "words=12", "output_dir=out"]
@@ -86,8 +88,8 @@ def test_bad_folders_get_a_message():
 
 
 def test_the_pyramid_has_lazebniks_weights():
-    found = pyramid(torch.tensor([0, 1]), torch.tensor([[0.1, 0.1], [0.9, 0.3]]), 2, 2)
-    assert {int(i): float(found[i]) for i in found.nonzero()} == {
+    found = pyramid(np.array([0, 1]), np.array([[0.1, 0.1], [0.9, 0.3]]), 2, 2)
+    assert {int(i): float(found[i]) for i in found.nonzero()[0]} == {
         0: 1 / 8,
         1: 1 / 8,
         2: 1 / 8,
@@ -97,10 +99,49 @@ def test_the_pyramid_has_lazebniks_weights():
     }
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flat", [True, False])
+def test_a_mirrored_histogram_is_the_mean_of_an_images_and_its_flipped_copys(photos, flat, device):
+    pixels = np.array(Image.open(photos[0]).convert("L").resize((168, 120)))
+    pixels[:40, :40] = 0  # flat patches have no word
+    descriptors = DenseSift()(torch.from_numpy(pixels)[None, ..., None]).descriptors[0]
+    bag = netvlad.BagOfWords.fit(descriptors[descriptors.any(1)], 30 if flat else 130, flat=flat)
+    assert (len(bag.vocabulary.sizes) == 1) == flat
+    model = netvlad.Model(Sizing(168 * 120), DenseSift(), bag).place(device)
+    images = [Image.fromarray(pixels), Image.fromarray(pixels[:, ::-1])]
+    (plain,) = Describer(model, levels=1).from_images(images)
+    without, both = Describer(model, levels=1, mirror=None).from_images(images[:1])[:, 0]
+    assert without.dtype == np.float32
+    assert np.abs(plain[0] - plain[1]).sum() > 0.2
+    assert np.abs(without - plain[0]).sum() < 0.01 and np.abs(both - plain.mean(0)).sum() < 0.01  # a tie may flip
+
+
+def test_the_mirror_image_is_left_out_where_it_changes_the_class():
+    for part in ("train", "test"):
+        for path in Path("scenes", part, "007").iterdir():
+            Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(Path("scenes", part, "é $x^$", path.name))
+    ok("classify", *SETS)
+    found = json.loads(Path("out/metrics.json").read_text())
+    assert found["mirror"] is False and found["accuracy"] == 100
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("most_for_a_kernel", [10, 4000])
+def test_the_penalty_is_the_one_that_cross_validates_best(monkeypatch, classes, most_for_a_kernel):
+    """A class is told by a faint channel among loud ones, which a small penalty does not bring out."""
+    monkeypatch.setattr(svm, "MAX_KERNEL_IMAGES", most_for_a_kernel)
+    random, labels = np.random.default_rng(0), np.arange(240) % classes
+    x = np.hstack([0.1 * np.eye(classes)[labels], random.normal(size=(240, 5))]).astype(np.float32)
+    machine = svm.fit_svm(x[:120], labels[:120], False, penalties=[1e-3, 1e4, 1e-2])
+    assert (machine.penalty, machine.validated) == (1e4, 100)
+    assert (machine.predict(x[120:]) == labels[120:]).all()
+
+
 def test_the_intersection_kernel_and_its_explicit_map(monkeypatch):
     random, labels = np.random.default_rng(0), np.arange(300) % 3
     x = np.array([random.multinomial(30, p) for p in random.dirichlet(np.ones(20), 3)[labels]], np.float32) / 30
     plain = np.minimum(x[:, None], x).sum(2)
+    monkeypatch.setattr(svm, "COLUMNS_AT_ONCE", 8)
     assert svm.intersection(x, x) == pytest.approx(plain, abs=1e-5)
     assert np.corrcoef((svm.intersection_map(x) @ svm.intersection_map(x).T).ravel(), plain.ravel())[0, 1] > 0.98
     monkeypatch.setattr(svm, "MAX_KERNEL_IMAGES", 10)

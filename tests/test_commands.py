@@ -6,9 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import TINY, folders, ok, refused
-
-from netvlad.cli.config import configure
+from conftest import TINY, configure, folders, ok, refused
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -29,7 +27,7 @@ CHECKOUT = Path(__file__).parents[1]
         ("train trainer.devices=x", "trainer options"),
         ("train resume=absent", "no run to resume"),
         ("train stray", "KEY=VALUE"),
-        ("train --fast", "Unknown option"),
+        ("train --fast", "unrecognized arguments"),
         ("train seed=[", "--help"),
         ("eval model=absent", "no model file"),
         ("eval baselines=[surf]", "sift-bow"),
@@ -49,7 +47,7 @@ def test_a_mistake_gets_a_message_and_leaves_nothing(arguments, message):
     "name", ["2024_01", "1.10", "a=b,c [1] (x)", "фото", "it's", 'say "hi"', "back\\slash", "null x"]
 )
 def test_paths_need_no_extra_quotes(name):
-    config = configure("train", [*folders(name), f"output_dir={name}"], "")
+    config = configure("train", [*folders(name), f"output_dir={name}"])
     assert config["data"]["root"] == config["output_dir"] == str(Path.cwd() / name)
 
 
@@ -95,7 +93,7 @@ def test_the_scripts_call_into_the_package(script):
     printed = subprocess.check_output(
         [sys.executable, CHECKOUT / f"{script}.py", "backbone=vgg16", "--cfg", "job"], text=True
     )
-    assert "conv5_3" in printed
+    assert "vgg16.tv_in1k" in printed
 
 
 @pytest.mark.download

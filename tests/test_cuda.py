@@ -15,15 +15,16 @@ import netvlad
 from netvlad import resources, whitening
 from netvlad.evaluation import recall
 from netvlad.features.backbone import Backbone
-from netvlad.features.pretrained import PRESETS, create_backbone
+from netvlad.features.pretrained import create_backbone
 from netvlad.images import batches
 from netvlad.model import place_features
 from netvlad.places.demo import make_demo
 from netvlad.retrieval import dense, descriptors
-from netvlad.retrieval.dense import DenseIndex
+from netvlad.retrieval.dense import search_blocks
 from netvlad.training import feeding, module
 from netvlad.training.checkpoint import Checkpoint
 from netvlad.training.module import Training
+from netvlad.training.validation import Validation
 
 pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda")
@@ -63,7 +64,7 @@ def test_embeddings_agree_with_the_cpu(model_files, photos, kind):
     assert (gpu.embed(photos) * cpu.embed(photos)).sum(1).mean() > 0.95
 
 
-@pytest.mark.parametrize("name", ["resnet18.tv_in1k", "resnext50_32x4d", "vgg11", PRESETS["dinov2"].name])
+@pytest.mark.parametrize("name", ["resnet18.tv_in1k", "resnext50_32x4d", "vgg11", "vit_small_patch14_dinov2"])
 def test_fused_kernels_agree_with_the_cpu(name):
     backbone = create_backbone(name, {"res": "layer2", "vgg": "conv4_1", "vit": "blocks.1"}[name[:3]], weights="random")
     for parameter in backbone.parameters():  # timm starts biases and the end of each block at zero
@@ -100,19 +101,14 @@ def test_a_map_finds_its_own_photos(model_files, photos, kind, look):
 
 
 @pytest.mark.parametrize("k", [5, 3000, 5000])
-@pytest.mark.parametrize("room", [10**9, 600_000, 0])
-def test_search_agrees_with_the_cpu_and_the_card_keeps_what_fits(monkeypatch, k, room):
-    monkeypatch.setattr(dense, "free_memory", lambda device: room)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_search_agrees_with_the_cpu(monkeypatch, k, dtype):
     monkeypatch.setattr(dense, "GPU_TILE_BYTES", 2**16)
     vectors = np.random.default_rng(0).normal(size=(4000, 32)).astype(np.float32)
-    gpu, cpu = DenseIndex(CUDA), DenseIndex(torch.device("cpu"))
-    for part in np.split(vectors, [1, 2, 3, 2000, 2001]):
-        gpu.add(part)
-        cpu.add(part)
-    found, wanted = gpu.search(vectors[:50], k), cpu.search(vectors[:50], k)
+    blocks = [torch.from_numpy(part).to(dtype) for part in np.split(vectors, [1, 2, 3, 2000, 2001])]
+    found, wanted = (search_blocks(vectors[:50], blocks, k, device) for device in (CUDA, torch.device("cpu")))
     np.testing.assert_allclose(found.scores, wanted.scores, atol=1e-3)
     assert (found.ids[:, :5] == wanted.ids[:, :5]).all() and ((found.ids < 0) == (wanted.ids < 0)).all()
-    assert sum(len(block) for block in gpu.blocks if block.is_cuda) == {10**9: 4000, 600_000: 2001, 0: 0}[room]
 
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
@@ -132,13 +128,13 @@ def test_evaluating_beside_the_baselines_agrees_with_the_cpu(trained, street):
 
 
 def test_float16_survives_skipped_first_steps_and_resumes_with_its_scale(street, monkeypatch):
-    loss = module.triplet_loss
-    monkeypatch.setattr(module, "triplet_loss", lambda *arguments: 100 * loss(*arguments))  # its gradients overflow
+    step = Training.training_step
+    monkeypatch.setattr(Training, "training_step", lambda *arguments: 100 * step(*arguments))  # gradients overflow
     short = ["recipe=paper", "recipe.learning_rate=1e-5", "trainer.precision=float16", "trainer.max_epochs=1"]
     ok("train", *folders(street), *ON_GPU, *short)
     first = Checkpoint.load(Path("out/checkpoint.pt"))
     assert first.epochs == 1 and 2**6 < first.scaler["scale"] < 2**16
-    monkeypatch.setattr(module, "triplet_loss", loss)
+    monkeypatch.setattr(Training, "training_step", step)
     ok("train", "resume=out", "trainer.max_epochs=2")
     assert Checkpoint.load(Path("out/checkpoint.pt")).scaler["scale"] == first.scaler["scale"]
 
@@ -158,21 +154,28 @@ def test_the_host_never_waits_between_one_mining_and_the_next(street, monkeypatc
     feed, steps = feeding.Feeder.batches, []
 
     def watched(feeder, plans):
-        torch.cuda.set_sync_debug_mode("error")
+        torch.cuda.set_sync_debug_mode("error" if steps else "default")  # Lightning sets its metrics up in step one
         for batch in feed(feeder, plans):
-            steps.append(len(batch.anchors))
+            steps.append(len(batch.positives))
             yield batch
+            torch.cuda.set_sync_debug_mode("error")
         torch.cuda.set_sync_debug_mode("default")
 
-    def released(training, end=Training.on_train_epoch_end):
+    def released(*arguments, end=Validation.on_train_epoch_end):
         torch.cuda.set_sync_debug_mode("default")
-        end(training)
+        end(*arguments)
 
     monkeypatch.setattr(feeding.Feeder, "batches", watched)
-    monkeypatch.setattr(Training, "on_train_epoch_end", released)
-    monkeypatch.setattr(module, "LOG_STEPS", 2)
+    monkeypatch.setattr(Validation, "on_train_epoch_end", released)
     try:
-        ok("train", *folders(street), *ON_GPU, "recipe.refresh_queries=40", *options.split())
+        ok(
+            "train",
+            *folders(street),
+            *ON_GPU,
+            "recipe.refresh_queries=40",
+            "+trainer.log_every_n_steps=2",
+            *options.split(),
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(steps) >= 27
@@ -190,6 +193,8 @@ def test_the_peak_does_not_grow_with_the_splits(monkeypatch):
     ]:
         monkeypatch.setattr(owner, name, value)
     wide = ["recipe.clusters=128", "backbone.pixels=1024", "recipe.refresh_queries=16", "cache.device_share=0"]
+    wide += ["recipe.max_dim=null", "whitening.rank=null"]
+    wide.append("recipe.reuse_descriptors=false")  # that memory grows up to a cap, which these splits are far below
     short = ["trainer.max_epochs=1", "+trainer.limit_train_batches=2", "overwrite=true"]
     peaks = []
     for places in (20, 20, 120):  # the first run also makes the libraries' own workspaces

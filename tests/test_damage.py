@@ -46,7 +46,7 @@ def test_a_maps_photo(model_files, photos):
     ok("index", model_files["netvlad"], photos[0], "-o", "map")
     segment = Path("map/segments/000000.safetensors")
     damaged(shutil.copy(segment, "whole"), 0.9, segment)
-    assert "photos of" in refused("search", "map", photos[0], "--rerank=1")
+    assert "photos of" in refused("search", "map", photos[0], "--verify")
 
 
 def step(model):

@@ -68,7 +68,7 @@ def test_only_the_chosen_cards_decide(cards, monkeypatch):
     monkeypatch.setattr("pytorch_lightning.Trainer", lambda **options: type("Trainer", (), {"strategy": None}))
     options = {"accelerator": "auto", "precision": "auto", "num_nodes": 1}
     for devices, precision in (([2], "bfloat16"), ([1], "float16"), ([2, 1], "float16")):
-        assert create_trainer(options | {"devices": devices}, None, Path())[1] == precision
+        assert create_trainer(options | {"devices": devices}, Path())[1] == precision
 
 
 def test_apples_gpu_is_refused(model_files, photos):

@@ -75,7 +75,7 @@ def test_damaged_images_are_named_or_skipped(model_files, album):
     assert_rows_match_names(model_files["netvlad"], album, file["names"], file["embeddings"])
 
 
-@pytest.mark.parametrize(("changed", "resumed"), [(None, 4), ("day/3.jpg", 2)])
+@pytest.mark.parametrize(("changed", "resumed"), [(None, 4), ("day/3.jpg", 3)])
 def test_an_interrupted_run_resumes(model_files, album, photos, monkeypatch, changed, resumed):
     decode = batches.decode
 

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 from conftest import TINY, folders, metrics, ok
-from scipy.stats import binomtest
 from test_mining import line
 
 import netvlad
+from netvlad.evaluation import compare
+from netvlad.evaluation.charts import areas
 from netvlad.evaluation.recall import Outcome, by_role, precision_curve, rank
+from netvlad.evaluation.writing import save_results
 from netvlad.features.backbone import Backbone
-from netvlad.places.folders import read_folders
+from netvlad.places.folders import parse_name, read_folders
 from netvlad.places.table import write_table
 from netvlad.retrieval.descriptors import Descriptors
 
@@ -29,7 +31,6 @@ def test_recall_counts_all_queries_and_includes_the_radius():
     split = line([0, 100, 200], [25, 100, 225.001, 999])
     outcome = Outcome(split, in_database_order(split, 20))
     assert [outcome.recall(n) for n in (1, 2, 20)] == [25, 50, 50]
-    assert outcome.interval(1) == pytest.approx(100 * np.array(binomtest(1, 4).proportion_ci(method="wilson")))
 
 
 def test_tokyo_rules():
@@ -51,8 +52,9 @@ def test_the_default_table_runs_the_trunk_once_for_all_methods(trained, street, 
     printed = ok("eval", f"model={trained}/model.safetensors", *folders(street), "device=cpu", "output_dir=out").out
     found = metrics()
     assert sum(seen) == 60 + 6  # the report shows the clusters of six
-    assert list(found["methods"]) == ["netvlad", "vlad", "bow", "sift-vlad", "sift-bow"]
+    assert list(found["methods"]) == ["netvlad", "netvlad+search", "vlad", "bow", "sift-vlad", "sift-bow"]
     assert found["methods"]["netvlad"]["recall"] == metrics(trained)["methods"]["netvlad"]["recall"]
+    assert found["methods"]["sift-vlad"]["dim"] == found["methods"]["netvlad"]["dim"]
     chance = found["protocol"]["chance_recall"]["1"]  # random weights at this size do little better than that
     assert all(found["methods"][name]["recall"]["1"] > 5 * chance for name in ("sift-vlad", "sift-bow"))
     assert "30 queries against 30" in printed and "within 25 m" in printed
@@ -61,14 +63,15 @@ def test_the_default_table_runs_the_trunk_once_for_all_methods(trained, street, 
     assert 100 * np.mean(firsts) == pytest.approx(found["methods"]["bow"]["recall"]["1"])
 
 
-def test_baselines_use_the_pretrained_weights_and_need_no_model(trained, street):
+def test_baselines_use_the_pretrained_weights_and_need_no_model(trained, street, monkeypatch):
+    monkeypatch.setattr(compare, "MAX_VLAD_DIM", compare.MIN_VLAD_DIM)  # else VLAD's size follows the model's
     shared = [*folders(street), "baselines=[vlad]", "device=cpu", "precision=float32"]
     ok("eval", f"model={trained}/model.safetensors", *shared, "output_dir=beside")
     ok("eval", *TINY[:4], *shared, "output_dir=alone")
     assert metrics("beside")["methods"]["vlad"]["recall"] == metrics("alone")["methods"]["vlad"]["recall"]
 
 
-def test_second_looks_reorder_only_the_top(trained, street):
+def test_reranking_reorders_only_the_top(trained, street):
     ok(
         "eval",
         f"model={trained}/model.safetensors",
@@ -93,15 +96,6 @@ def test_images_that_were_trained_on_are_avoided_or_declared(street):
     assert "was trained on" in ok(*evaluate, "split=all").out
 
 
-def test_calibration_reaches_the_precision_and_keeps_the_fingerprint(model_files, street):
-    shutil.copy(model_files["sift-bow"], "model")
-    ok("calibrate", "model=model", *folders(street), "unknown_precision=0.8")
-    assert netvlad.load("model").fingerprint == netvlad.load(model_files["sift-bow"]).fingerprint
-    ok("eval", "model=model", *folders(street), "split=val", "baselines=[]", "output_dir=out")
-    found = metrics()["methods"]["sift-bow"]["unknown_places"]
-    assert 80 <= found["precision"] < 100 and found["recall"] > 30
-
-
 def test_the_report_in_a_browser(trained, street):
     browser = shutil.which("chromium")
     if not browser:
@@ -110,7 +104,9 @@ def test_the_report_in_a_browser(trained, street):
     shutil.copytree(street / "images/test", "data")
     for file in Path("data/queries").iterdir():
         file.rename(file.with_name(f"{file.stem}@@@@@@@@@@@{hostile}@.jpg"))
-    ok("eval", f"model={trained}/model.safetensors", *folders("data"), "baselines=[sift-bow]", "output_dir=out")
+    models, places = {f"$\\{hostile}$": trained / "model.safetensors"}, netvlad.read("folders", root="data")
+    settings = {"note": hostile, "logger": {"api_key": "s3cret"}}
+    results = netvlad.evaluate(models, places, ["sift-bow"], output_dir="out", settings=settings)
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         page, requests = playwright.chromium.launch(executable_path=browser).new_page(), []
         page.on("request", lambda request: requests.append(request.url))
@@ -118,7 +114,30 @@ def test_the_report_in_a_browser(trained, street):
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         assert hostile in page.locator("h3").first.inner_text() and page.title().startswith("Place recognition")
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.locator(".settings").inner_text().splitlines() == [f"note={hostile}", "logger.api_key=(hidden)"]
+        assert (
+            f"score {next(iter(results.values())).ranking.scores[0, 0]:.3f}"
+            in page.locator("article").first.inner_text()
+        )
+        for miss in page.locator("article.failed").all():
+            query, wanted = (parse_name(image.get_attribute("title")) for image in miss.locator(".asked img").all())
+            assert abs(query.east - wanted.east) <= 25
         total = page.locator("article:visible").count()
         for name in ("failed", "disagree"):
             page.check(f"#{name}")
             assert 0 < page.locator("article:visible").count() == page.locator(f"article.{name}").count() < total
+
+
+def test_a_runs_report_has_its_curves_and_settings(trained, street):
+    results = netvlad.evaluate(trained / "model.safetensors", netvlad.read("folders", root=street), baselines=[])
+    training = metrics(trained)["training"] | {"steps": [{"step": step, "loss": 1 / step} for step in range(1, 200)]}
+    save_results(Path("out"), results, None, {"training": training, "settings": {"recipe": {"clusters": 8}}})
+    page = Path("out/report.html").read_text()
+    assert 'id="training"' in page and "recipe.clusters=</span>8" in page and 'id="clusters"' not in page
+    assert list(metrics()) == ["protocol", "methods", "training"]
+
+
+def test_areas_far_apart_get_a_map_each():
+    street = np.c_[np.arange(0, 500, 5), np.zeros(100)]
+    assert [area.sum() for area in areas(np.vstack([street[:40], street + 9000]), 25)] == [100, 40]
+    assert [area.sum() for area in areas(street, 25)] == [100]

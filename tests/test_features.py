@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 
 from netvlad import InputError
 from netvlad.features.dense_sift import DenseSift, mirrored
-from netvlad.features.pretrained import PRESETS, create_backbone
+from netvlad.features.options import backbone_options
+from netvlad.features.pretrained import create_backbone
 from netvlad.images.decode import decode
 from netvlad.images.sizing import Sizing
 
@@ -22,13 +23,13 @@ def disturbed(name, **options):
     return network
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["resnet18", "resnet50", "vgg16", "dinov2"])
 @torch.no_grad()
 def test_a_backbone_computes_what_timm_does(preset):
-    name, layer, relu = PRESETS[preset]
-    network = disturbed(name, **({"dynamic_img_size": True} if preset == "dinov2" else {}))
+    options = backbone_options({"name": preset, "weights": "weights.safetensors"})
+    network = disturbed(options.name, **({"dynamic_img_size": True} if preset == "dinov2" else {}))
     save_file(network.state_dict(), "weights.safetensors")
-    backbone = create_backbone(name, layer, relu, "weights.safetensors")
+    backbone = options.create(for_places=False)
     pixels = torch.randint(256, (2, 3 * backbone.stride, 4 * backbone.stride, 3), dtype=torch.uint8)
     x = ((pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(0, 3, 1, 2)
     if preset == "dinov2":
@@ -43,11 +44,11 @@ def test_a_backbone_computes_what_timm_does(preset):
 
 @torch.no_grad()
 def test_the_value_layer_is_what_the_last_block_attends_to():
-    name, seen = PRESETS["dinov2"].name, []
+    name, seen = backbone_options("dinov2").name, []
     network = disturbed(name, dynamic_img_size=True)
     network.blocks[-1].attn.qkv.register_forward_hook(lambda module, given, output: seen.append(output))
     save_file(network.state_dict(), "weights.safetensors")
-    backbone = create_backbone(name, "value", weights="weights.safetensors")
+    backbone = create_backbone(name, weights="weights.safetensors")
     pixels = torch.randint(256, (2, 42, 56, 3), dtype=torch.uint8)
     network(((pixels - backbone.mean) / backbone.std).permute(0, 3, 1, 2))
     torch.testing.assert_close(backbone(pixels).descriptors, seen[0][:, 1:, -384:], rtol=1e-3, atol=1e-3)
@@ -80,7 +81,7 @@ def test_the_split_into_trunk_and_top_changes_no_value(layer, trained):
     backbone.train_from(layer)
     assert sum(next(stage.parameters()).requires_grad for stage in backbone.stages) == trained
     torch.testing.assert_close(backbone(pixels).descriptors, whole)
-    torch.testing.assert_close(backbone.top(backbone.trunk(pixels), pretrained=True), whole)
+    torch.testing.assert_close(backbone.as_pretrained().top(backbone.trunk(pixels)), whole)
 
 
 def test_wrong_backbone_options_name_the_way_out():

@@ -146,10 +146,10 @@ def test_sf_xl(caplog):
     fill("sf/raw/train/database/37.76", north=1000)
     fill(*(f"sf/processed/{name}" for name in ("val/database", "val/queries", "test/database")))
     fill("sf/processed/test/queries_night", "sf/processed/test/queries_v1")
-    assert query_folders(read_folders("sf")) == ["queries", "queries_v1"] and "is left out" in caplog.text
+    assert query_folders(with_roles(read_folders("sf"))) == ["queries", "queries_v1"] and "is left out" in caplog.text
     assert read_folders("sf/processed/test").split_names == ["test"]
     fill("sf/raw/train/database/37.76", north=1003, time="202001")
-    places = read_folders("sf", queries="queries_night")
+    places = with_roles(read_folders("sf", queries="queries_night"))
     assert query_folders(places) == ["37.76", "queries", "queries_night"]
     assert places.split("train").positives.tolist() == [1] * 4
 

@@ -20,17 +20,20 @@ from netvlad.cli.main import EXPERIMENTS
 from netvlad.cli.tools import COMMANDS
 from netvlad.places.folders import read_folders
 from netvlad.places.table import write_table
-from netvlad.training import module
+from netvlad.training import validation
 from netvlad.training.module import Training
 
 QUICK = [*TINY, "trainer.max_epochs=0"]
 TABLE = ["data=table", "data.path=table.csv"]
-# For each command: its arguments, with {} for where it writes, and the ending of that path; or a folder's files.
+# For each use of a command: its arguments, with {} for where it writes, and that path's ending; or a folder's files.
 WRITERS = {
     "embed": ("model album -o {} --overwrite", ".npz"),
     "fit": ("sift-vlad album -o {} --overwrite", ".safetensors"),
+    "shrink": ("model album --dim 16 -o {} --overwrite", ".safetensors"),
     "index": ("model album -o {}", ""),
     "search": ("map album/0.jpg --picture {}", ".jpg"),
+    "search for a drive": ("located album -o {}", ".gpx"),
+    "search for GeoJSON": ("located album --sequence -o {}", ".geojson"),
     "pairs": ("model album -o {} --overwrite", ".txt"),
     "export": ("model -o {}", ".onnx"),
     "import": ("other.pth -o {} --overwrite", ".safetensors"),
@@ -58,12 +61,16 @@ def desk(trained, street, photos):
 
 
 def test_the_property_covers_every_command():
-    assert {*WRITERS, "label", "calibrate"} == {*COMMANDS, *EXPERIMENTS}  # one only prints, and one edits its model
+    writers = {name.split()[0] for name in WRITERS}
+    assert {*writers, "label", "info", "calibrate", "remove"} == {*COMMANDS, *EXPERIMENTS}  # these print, or edit
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_command_replaces_its_own_output_and_nothing_else(desk, name):
-    template, suffix = WRITERS[name]
+    (template, suffix), name = WRITERS[name], name.split()[0]
+    if template.startswith("located"):
+        Path("gps.csv").write_text("path,lat,lon\n" + "".join(f"album/{row}.jpg,50.00{row},8\n" for row in range(3)))
+        ok("index", "model", "album", "--positions", "gps.csv", "-o", "located")
     if name == "import":
         vgg = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
         torch.save(nanne(vgg, *layer(512)), "other.pth")
@@ -125,7 +132,7 @@ def test_a_run_gives_way_only_to_a_whole_one(trained, street, monkeypatch):
     assert len(metrics()["training"]["epochs"]) == 2 and fingerprint("out") != fingerprint(trained)
     assert {file.name for file in Path("out").iterdir()} == {file.name for file in trained.iterdir()}
     finished = fingerprint("out")
-    monkeypatch.setattr(module, "validate", lambda *arguments: [100.0] * 5)  # the next epoch is the best
+    monkeypatch.setattr(validation, "validate", lambda *arguments: [100.0] * 5)  # the next epoch is the best
     signal_at(monkeypatch, Training, "training_step", 12)
     assert "(best)" in refused("train", "resume=out", "trainer.max_epochs=9")
     assert fingerprint("out") == finished

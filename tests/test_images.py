@@ -74,13 +74,23 @@ def test_sixteen_bits_are_scaled(photos, name):
 
 @pytest.mark.parametrize("grey", [False, True])
 @pytest.mark.parametrize("width", [64, 101, 250, 515, 1030])
-def test_a_jpeg_gives_the_same_pixels_with_and_without_exif(photos, width, grey):
-    image, exif = Image.open(photos[0]).resize((width, width * 3 // 4)), Image.Exif()
+def test_a_jpeg_gives_pillows_pixels_with_and_without_exif(photos, width, grey):
+    image, exif, mode = Image.open(photos[0]).resize((width, width * 3 // 4)), Image.Exif(), "L" if grey else "RGB"
     exif[274] = 1
     image.save("bare.jpg")
     image.save("tagged.jpg", exif=exif)
+    plain = Image.open("bare.jpg")
+    plain.draft(mode, (96, 72))
+    plain = np.atleast_3d(plain.resize((64, 48), Image.Resampling.BILINEAR)).astype(int)
     bare, tagged = (decode(name, SIZING, grey) for name in ("bare.jpg", "tagged.jpg"))
-    assert bare.shape == tagged.shape and np.abs(bare.astype(int) - tagged).max() <= 2
+    assert np.array_equal(bare, tagged) and bare.shape == plain.shape and np.abs(bare - plain).max() <= 2
+
+
+def test_a_square_photo_on_its_side_takes_a_fixed_size(photos):
+    upright, exif, fixed = Image.open(photos[0]).resize((90, 90)), Image.Exif(), Sizing(1, stretch=(64, 32))
+    exif[274] = 6
+    upright.transpose(T.ROTATE_90).save("a.jpg", exif=exif, quality=95)
+    assert np.abs(decode("a.jpg", fixed).astype(int) - decode(upright, fixed)).mean() < 4
 
 
 def test_sizes_keep_the_shape_and_the_budget():

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from netvlad.aggregation import Bag
-from netvlad.retrieval.dense import Codec, CompressedIndex, DenseIndex
+from netvlad.retrieval.dense import search_blocks
 from netvlad.retrieval.inverted import InvertedFile
 
 WORDS = 300
@@ -66,33 +66,5 @@ def test_exact_search_matches_a_matrix_product(k):
     random = np.random.default_rng(0)
     stored, queries = unit_rows(random.normal(size=(100, 16))), unit_rows(random.normal(size=(30, 16)))
     stored[7] = queries[3] = 0
-    index = DenseIndex(torch.device("cpu"))
-    for part in np.split(stored, [50, 51, 52, 53, 90]):
-        index.add(part)
-    assert_ranks_as(index.search(queries, k), queries @ stored.T)
-
-
-def test_compressed_search_finds_the_exact_best():
-    random = np.random.default_rng(0)
-    vectors = unit_rows(
-        random.normal(size=(3100, 12)) @ random.normal(size=(12, 128)) + random.normal(size=(3100, 128))
-    )
-    stored, queries = vectors[:3000], vectors[3000:]
-    index = CompressedIndex(Codec(**Codec.fit(stored, len(stored)).arrays))
-    for part in np.split(stored, 2):
-        index.add(index.codec.encode(part))
-        ranking = index.search(queries, 10)
-    assert (ranking.ids == (queries @ stored.T).argmax(1)[:, None]).any(1).mean() >= 0.95
-
-
-def test_compressed_scores_are_near_the_cosines():
-    random = np.random.default_rng(0)
-    stored = unit_rows(
-        0.1 * random.normal(size=(1000, 100)) @ random.normal(size=(100, 900)) + random.normal(size=(1000, 900))
-    )
-    index = CompressedIndex(Codec.fit(stored, len(stored)))
-    index.add(index.codec.encode(stored))
-    for k in (1, 2, 10):
-        ranking = index.search(stored[:50], k)
-        assert ranking.ids[:, 0].tolist() == list(range(50))
-        assert ranking.scores == pytest.approx(np.take_along_axis(stored[:50] @ stored.T, ranking.ids, 1), abs=0.08)
+    blocks = map(torch.from_numpy, np.split(stored, [50, 51, 52, 53, 90]))
+    assert_ranks_as(search_blocks(queries, blocks, k, torch.device("cpu")), queries @ stored.T)

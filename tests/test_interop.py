@@ -16,6 +16,7 @@ import netvlad
 from netvlad.images.decode import decode
 
 K = 4
+FLOAT16 = 10  # ONNX's number for it
 
 
 def plain_vlad(feature_map, weight, bias, centroids):
@@ -189,14 +190,72 @@ def onnx_cosines(model_file, images):
 def test_onnx_agrees_with_pytorch_at_several_sizes(model_files, photos, int8, cosine):
     printed = ok("export", model_files["netvlad"], "-o", "model.onnx", *["--int8", Path(photos[0]).parent] * int8).out
     assert ("keep their nearest neighbour" in printed) == int8
+    graph = pytest.importorskip("onnx").load("model.onnx").graph
+    assert any(stored.data_type == FLOAT16 for stored in graph.initializer) == int8
+    assert any(node.op_type == "SpaceToDepth" for node in graph.node) == int8
     images = [Image.open(photos[0]).resize(size) for size in [(256, 192), (100, 300), (400, 90)]]
     assert min(onnx_cosines(model_files["netvlad"], images)) >= cosine
+
+
+@pytest.mark.parametrize("side", [3, 5, 7])
+def test_the_stem_of_an_int8_file_computes_what_the_plain_one_does(side):
+    runtime = pytest.importorskip("onnxruntime")
+    import onnx
+
+    from netvlad.interop import int8
+
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        stem (float[B, 3, H, W] images) => (float[B, 8, h, w] features) {{
+            sums = Conv <strides = [2, 2], pads = {[side // 2] * 4}, dilations = [1, 1], group = 1> (images, weight)
+            pooled = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (sums)
+            features = Relu (pooled)
+        }}""")
+    weight = torch.randn(8, 3, side, side)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight.numpy(), "weight"))
+    int8.rectify_before_pooling(model.graph)
+    int8.stem_by_space_to_depth(model.graph)
+    assert [node.op_type for node in model.graph.node][-4:] == ["SpaceToDepth", "Conv", "Relu", "MaxPool"]
+    session = runtime.InferenceSession(model.SerializeToString())
+    for size in [(16, 20), (17, 22), (18, 15)]:
+        images = torch.randn(2, 3, *size)
+        expected = nn.functional.max_pool2d(nn.functional.conv2d(images, weight, None, 2, side // 2), 3, 2, 1).relu()
+        np.testing.assert_allclose(session.run(None, {"images": images.numpy()})[0], expected, atol=1e-4)
 
 
 def test_onnx_of_a_transformer(photos):
     netvlad.fit("dinov2-vlad", photos[:4], words=4, pixels=56 * 42, weights="random", device="cpu").save("model")
     ok("export", "model", "-o", "model.onnx")
     assert min(onnx_cosines("model", photos[:2])) >= 0.9999
+
+
+class Attention(netvlad.Aggregator):
+    def __init__(self, dim, branch=False):
+        super().__init__()
+        self.output_dim, self.score, self.branch = dim, nn.Linear(dim, 1), branch
+
+    def forward(self, features):
+        x = features.descriptors
+        if self.branch and x.sum() < 0:
+            x = -x
+        return (self.score(x).softmax(1) * x * features.positions[..., :1]).sum(1)
+
+
+@pytest.mark.parametrize("kind", ["projected", "gem", "own"])
+def test_onnx_of_other_aggregators_after_shrinking(model_files, photos, kind):
+    model = netvlad.load(model_files["netvlad"], "cpu")
+    dim = model.features.dim
+    layers = {"projected": netvlad.NetVLAD(4, dim, sides=True, output_dim=99), "gem": netvlad.GeM(dim)}
+    model = netvlad.Model(model.sizing, model.features, layers.get(kind, Attention(dim)))
+    netvlad.shrink(model, photos[:2], 50).save("model")
+    ok("export", "model", "-o", "model.onnx")
+    assert min(onnx_cosines("model", [photos[0], Image.open(photos[1]).resize((100, 300))])) >= 0.9999
+
+
+def test_an_aggregator_that_cannot_be_traced_gets_a_message(model_files):
+    model = netvlad.load(model_files["netvlad"], "cpu")
+    netvlad.Model(model.sizing, model.features, Attention(model.features.dim, branch=True)).save("model")
+    assert "not branch" in refused("export", "model", "-o", "model.onnx") and not Path("model.onnx").exists()
 
 
 def test_sift_models_are_not_exported(model_files):

@@ -11,7 +11,7 @@ from PIL import Image
 from test_places import geotag
 
 import netvlad
-from netvlad.retrieval import dense, matching, store
+from netvlad.retrieval import matching, store
 
 
 def search(*arguments):
@@ -149,23 +149,16 @@ def test_loop_closure_skips_recent_frames(model_files, photos, kind):
 
 def test_unknown_places(model_files, album, photos):
     model = netvlad.load(model_files["netvlad"])
-    model.notes.threshold = 0.9
     netvlad.Map("map", model).add(sorted(album.iterdir()))
     assert "unknown place" in ok("search", "map", photos[25]).out
     assert [len(matches) for matches in search("map", photos[0], photos[25], "--known-only")] == [1, 0]
 
 
-def test_a_compressed_map(model_files, photos, monkeypatch):
-    assert "needs 2,000" in refused("index", model_files["netvlad"], *photos, "-o", "map", "--compress")
-    monkeypatch.setattr(dense, "MIN_TRAINING", 100)
-    images = Path(photos[0]).parents[2] / "train"
-    ok("index", model_files["netvlad"], images, "-o", "map", "--compress")
-    assert Path("map/segments/000000.safetensors").stat().st_size < 256 * 160
-    query = min((images / "queries").iterdir())
-    ((best,),) = search("map", query, "-k", 1)
-    assert best["name"] == f"queries/{query.name}" and best["score"] == pytest.approx(1, abs=0.02)
-    assert "known" not in best and "no threshold holds" in refused("search", "map", query, "--known-only")
-    assert "keeps no photo" in refused("search", "map", query, "--verify")
+def test_compress_is_accepted_at_any_size_and_keeps_no_photos(model_files, photos):
+    ok("index", model_files["netvlad"], *photos[:3], "-o", "map", "--compress")
+    ((best,),) = search("map", photos[1], "-k", 1)
+    assert best["name"] == Path(photos[1]).name and best["score"] == pytest.approx(1, abs=1e-3)
+    assert "keeps no photo" in refused("search", "map", photos[1], "--verify")
 
 
 def test_wrong_and_damaged_maps_get_a_message(model_files, album):

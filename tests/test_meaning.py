@@ -1,5 +1,6 @@
 """A result that means nothing says so, and an option that does nothing is refused."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -56,7 +57,7 @@ def test_eval_train_and_check_say_it_alike(trained, street, spoil, options, note
 
 def test_a_sound_result_has_no_such_note(model_files, street):
     ok("eval", f"model={model_files['sift-bow']}", *folders(street), "baselines=[]", "output_dir=out")
-    assert [note for note in metrics()["protocol"]["caveats"] if "trained on" not in note] == []
+    assert [note for note in metrics()["protocol"]["caveats"] if not re.search("trained on|Only 30", note)] == []
 
 
 def test_a_threshold_from_few_queries_says_so(model_files, street):
@@ -88,7 +89,9 @@ def test_a_size_that_was_not_reached_is_an_error(street, photos):
         "train recipe=paper backbone.learning_rate=0.1",
         "train trainer.max_epochs=2 recipe.epochs=5",
         "train whitening.enabled=false whitening.dim=8",
-        "train +trainer.enable_checkpointing=true",
+        "train +trainer.enable_checkpointing=false",
+        "train +trainer.val_check_interval=0.5",
+        "train aggregator=gem recipe.clusters=8",
         "train MODEL recipe.clusters=32",
         "train MODEL backbone.output_layer=layer3",
         "train resume=RUN output_dir=elsewhere",

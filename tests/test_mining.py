@@ -4,19 +4,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import configure
 
 from netvlad import InputError
-from netvlad.cli.config import configure
 from netvlad.places.geography import on_the_ground
 from netvlad.places.places import Places
 from netvlad.training import mining
-from netvlad.training.loss import active_share, distance_gaps, softmax_loss, triplet_loss
 from netvlad.training.mining import NONE, Miner, potential_positives
 from netvlad.training.settings import Recipe
 
 
 def recipe(*overrides):
-    return Recipe(**configure("train", list(overrides), "")["recipe"])
+    return Recipe(**configure("train", list(overrides))["recipe"])
 
 
 def in_chunks(vectors):
@@ -30,20 +29,6 @@ def line(database, queries, **columns):
     return Places(xs.astype(str).astype(object), on_the_ground(np.c_[xs, 0 * xs]), is_query=is_query, **columns).split(
         "all"
     )
-
-
-def test_the_loss_is_on_squared_distances_and_divided_by_the_violators():
-    x = F.normalize(torch.randn(9, 3).double())
-    anchors, positives, negatives = (torch.tensor([0, 1]), torch.tensor([2, 3]), torch.arange(9).expand(2, 9) > 3)
-    terms = [(x[a] - x[a + 2]).square().sum() + 0.1 - (x[a] - x[n]).square().sum() for a in (0, 1) for n in range(4, 9)]
-    violating = [term for term in terms if term > 0]
-    gaps = distance_gaps(x, anchors, positives)
-    assert 0 < len(violating) < 10
-    assert triplet_loss(gaps, negatives, 0.1) == pytest.approx(sum(violating) / len(violating))
-    assert active_share(gaps, negatives, 0.1) == pytest.approx(len(violating) / 10)
-    logits = torch.cat([torch.zeros(2, 1), gaps[:, 4:] / 0.1], 1)
-    assert softmax_loss(gaps, negatives, 0.1) == pytest.approx(F.cross_entropy(logits, torch.zeros(2).long()))
-    assert triplet_loss(gaps, negatives & False, 0.1) == softmax_loss(gaps, negatives & False, 0.1) == 0
 
 
 def test_the_papers_positives_lie_beyond_1_m_and_within_10():
@@ -84,12 +69,13 @@ def test_the_papers_mining_matches_a_plain_loop(scattered):
         order = np.argsort(squared[query]).tolist()
         assert positive == next(i for i in order if 1 < metres[query, i] <= 10)
         hardest = [i for i in order if metres[query, i] > 25][:10]
-        assert miner.remembered[query].tolist() == hardest
+        assert miner.hard_negatives[query].tolist() == hardest
         assert [i for i in negatives if i != NONE] == [
             i for i in hardest if squared[query, i] < squared[query, positive] + 0.1
         ]
     plan = miner.plan(miner.queries[:4], mined[:4])
-    for anchor, mask in zip(plan.images[plan.anchors] - 200, plan.negatives, strict=True):
+    anchors = plan.positives.any(1)
+    for anchor, mask in zip(plan.images[anchors] - 200, plan.negatives[anchors], strict=True):
         assert set(plan.images[mask]) == set(mined[miner.queries == anchor][0, 1:]) - {NONE}
 
 
@@ -102,7 +88,7 @@ def test_remembered_negatives_make_later_rounds_harder(scattered):
     )
     for _ in range(5):
         miner.mine(miner.queries, in_chunks(vectors), random)
-        hardness.append(np.take_along_axis(squared, miner.remembered, 1)[miner.queries].sum(1))
+        hardness.append(np.take_along_axis(squared, miner.hard_negatives, 1)[miner.queries].sum(1))
     assert (np.diff(hardness, axis=0) <= 1e-5).all() and hardness[-1].sum() < 0.6 * hardness[0].sum()
 
 
@@ -112,8 +98,8 @@ def test_a_shared_batch_holds_each_image_once_and_only_far_ones_are_negatives(sc
     plan = miner.plan(miner.queries, miner.mine(miner.queries, in_chunks(vectors), np.random.default_rng(0)))
     xs = miner.positions[plan.images, 0]
     assert len(set(plan.images)) == len(plan.images)
-    assert np.array_equal(plan.negatives, np.abs(xs[plan.anchors, None] - xs) > 25)
-    assert np.abs(xs[plan.anchors] - xs[plan.positives]).max() <= 10
+    assert np.array_equal(plan.negatives, np.abs(xs[:, None] - xs) > 25)
+    assert np.abs(xs[:, None] - xs)[plan.positives].max() <= 10 and np.array_equal(plan.positives, plan.positives.T)
 
 
 def test_a_round_too_large_for_the_device_is_mined_in_parts(scattered, monkeypatch):
@@ -131,7 +117,7 @@ def test_mining_a_large_database_embeds_about_as_few_images_as_the_steps(heading
     split = line(np.arange(36_000) * 2.75, np.arange(20_000) * 4.95, headings=np.full(56_000, headings))
     miner, random, vectors = Miner(split, recipe()), np.random.default_rng(0), F.normalize(torch.randn(56_000, 8))
     embedded, trained, seen = [], 0, []
-    for queries in miner.rounds(1, 4000, random):
+    for queries in miner.rounds(1, 0, random):
         distinct, places = np.unique(queries[:, 0], return_inverse=True)
         mined = miner.mine(distinct, lambda rows: embedded.append(len(rows)) or vectors[rows].split(512), random)
         metres = np.abs(split.database.positions[mined, 0] - split.queries.positions[distinct, :1])
@@ -151,15 +137,15 @@ def test_in_subsets_the_paper_draws_its_candidates_evenly_and_keeps_what_it_reme
     hardness = []
     for _ in range(3):
         miner.mine(miner.queries, in_chunks(vectors), random)
-        hardness.append((vectors[miner.remembered] @ vectors[2000:, :, None]).sum((1, 2)))
+        hardness.append((vectors[miner.hard_negatives] @ vectors[2000:, :, None]).sum((1, 2)))
         if len(hardness) == 1:  # the first tenth of the road holds the positives, which are always embedded
-            assert (miner.remembered < 200).mean() < 0.15
+            assert (miner.hard_negatives < 200).mean() < 0.15
     assert (torch.stack(hardness).diff(dim=0) >= -1e-5).all()
 
 
 @pytest.mark.parametrize(("data", "rate"), [("pitts30k", 1e-3), ("pitts250k", 1e-4), ("tokyotm", 1e-4)])
 def test_the_papers_settings(data, rate):
-    config = configure("train", ["recipe=paper", f"data={data}", f"data.root={Path.cwd()}"], "")
+    config = configure("train", ["recipe=paper", f"data={data}", f"data.root={Path.cwd()}"])
     paper = Recipe(**config["recipe"])
     assert paper.learning_rate == paper.layer_learning_rate == rate
     assert (paper.optimizer, paper.weight_decay, paper.halve_every, paper.monitor) == ("sgd", 1e-3, 5, [5])

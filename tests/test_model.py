@@ -13,10 +13,11 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import netvlad
-from netvlad.devices import beside
+from netvlad.devices import prefetched
 from netvlad.features.sift import Sift
 from netvlad.images import batches
 from netvlad.images.sizing import Sizing
+from netvlad.model import Calibration
 
 KINDS = ["netvlad", "sift-bow", "sift-vlad", "dense-sift-bow", "resnet18-vlad", "resnet18-bow"]
 
@@ -45,15 +46,15 @@ def test_the_threads_that_feed_a_gpu_keep_the_order(model_files, photos, monkeyp
     rows, wanted = np.random.default_rng(0).integers(len(photos), size=200), model.embed(photos)
     monkeypatch.setattr(batches, "MAX_GPU_BATCH", 4)  # many windows
     for module in (batches, netvlad.model):
-        monkeypatch.setattr(module, "beside", lambda device, *work: beside(torch.device("cuda"), *work))
+        monkeypatch.setattr(module, "prefetched", lambda device, *work: prefetched(torch.device("cuda"), *work))
     assert model.embed([photos[row] for row in rows]) == pytest.approx(wanted[rows], abs=1e-4)
 
 
 def test_saving_keeps_embeddings_and_fingerprint(model, photos):
-    model.notes.threshold = 0.5
+    model.notes.calibration = Calibration(0.9, -0.2, 0.5)
     model.save("again.safetensors")
     again = netvlad.load("again.safetensors", "cpu", "float32")
-    assert (again.fingerprint, again.notes.threshold) == (model.fingerprint, 0.5)
+    assert (again.fingerprint, again.notes.calibration) == (model.fingerprint, (0.9, -0.2, 0.5))
     assert np.array_equal(dense(again, photos[:2]), dense(model, photos[:2]))
 
 

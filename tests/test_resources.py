@@ -10,7 +10,7 @@ from conftest import TINY, folders, ok, refused
 from test_indexes import WORDS, assert_ranks_as, bags, plain_scores, unit_rows
 
 from netvlad import resources, whitening
-from netvlad.cli import data
+from netvlad.places import preparing
 from netvlad.retrieval import descriptors
 from netvlad.retrieval.descriptors import Descriptors
 from netvlad.retrieval.index import search_by_shards
@@ -23,7 +23,7 @@ from netvlad.whitening import Whitening
 def test_what_cannot_fit_is_refused_before_the_images_are_read(trained, street, monkeypatch, short, named):
     model = trained / "model.safetensors"
     monkeypatch.setattr(resources, short, lambda where: 1000)
-    monkeypatch.setattr(data, "sound_images", lambda *arguments: pytest.fail("the images were read"))
+    monkeypatch.setattr(preparing, "sound_images", lambda *arguments: pytest.fail("the images were read"))
     for arguments in (["train", *TINY], ["eval", f"model={model}", "device=cpu"], ["calibrate", f"model={model}"]):
         assert named in refused(*arguments, *folders(street))
     writers = [("embed", "e.npz"), ("index", "map")] if short == "free_disk" else [("pairs", "pairs.txt")]
@@ -33,27 +33,40 @@ def test_what_cannot_fit_is_refused_before_the_images_are_read(trained, street, 
 
 
 def test_the_stated_disk_covers_what_a_run_writes(street, monkeypatch):
-    stated, ends = [], {}
+    stated, ends, used = [], {}, []
     check, write = resources.Needs.check, ScratchFile.write
+
+    def takes_room(scratch):
+        """A shard store's files have names, and stay on disk once they are closed."""
+        name = scratch.file.name
+        return name.exists() if isinstance(name, Path) else not scratch.file.closed
 
     def watched(file, offset, values):
         ends[file] = max(ends.get(file, 0), offset + values.nbytes)
-        used.append(sum(end for other, end in ends.items() if not other.file.closed))
+        used.append(sum(end for other, end in ends.items() if takes_room(other)))
         write(file, offset, values)
+
+    def stated_and_written(*arguments):
+        used.clear()
+        assert "Needs about" in ok(*arguments, *folders(street)).err
+        return stated[-1].disk, max(used)
 
     monkeypatch.setattr(resources.Needs, "check", lambda needs, *rest: stated.append(needs) or check(needs, *rest))
     monkeypatch.setattr(ScratchFile, "write", watched)
-    train = ["train", *TINY, "trainer.max_epochs=1", "output_dir=out"]
-    for arguments in (train, ["eval", "model=out/model.safetensors", "output_dir=measured"]):
-        used = []
-        assert "Needs about" in ok(*arguments, *folders(street)).err
-        kept = sum(Path("out", name).stat().st_size for name in ("model.safetensors", "checkpoint.pt"))
-        written = max(used) + (kept if arguments is train else 0)
-        assert written <= stated[-1].disk < 3 * written
+    need, written = stated_and_written("train", *TINY, "trainer.max_epochs=1", "output_dir=out")
+    written += sum(Path("out", name).stat().st_size for name in ("model.safetensors", "checkpoint.pt"))
+    assert written <= need < 3 * written
+    evaluate = ["eval", "model=out/model.safetensors"]
+    need, written = stated_and_written(*evaluate, "baselines=[vlad,bow]", "output_dir=cnn")
+    assert 0.99 * written <= need < 1.2 * written  # the stores' small indexes are not counted
+    # The need allows for all the keypoints that SIFT keeps of a photo. These plain drawings have far fewer.
+    need, written = stated_and_written(*evaluate, "baselines=[sift-vlad,sift-bow]", "output_dir=sift")
+    assert written <= need
 
 
 def test_the_cache_leaves_room_for_the_rest(street, monkeypatch):
-    monkeypatch.setattr(cache, "free_memory", lambda device: 25 * 10**6)  # the cache is 6 MB, and the rest 21
+    """The cache takes 6 MB, so it would fit if the rest of the run needed nothing."""
+    monkeypatch.setattr(cache, "free_memory", lambda device: 10 * 10**6)
     assert "GB on disk" in ok("train", *folders(street), *TINY, "trainer.max_epochs=1", "output_dir=out").err
 
 

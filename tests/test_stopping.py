@@ -13,8 +13,9 @@ from conftest import LIKE_TRAINED, TINY, command, fingerprint, folders, metrics,
 
 from netvlad.features.backbone import Backbone
 from netvlad.images import batches
-from netvlad.training import module
+from netvlad.training import validation
 from netvlad.training.checkpoint import Checkpoint
+from netvlad.training.mining import Miner
 from netvlad.training.module import Training
 from netvlad.whitening import Whitening
 
@@ -42,7 +43,7 @@ def last_weights(folder):
     [
         (Backbone, "trunk", 4, signal.SIGINT, None),
         (Training, "training_step", 14, signal.SIGUSR1, 14),
-        (module, "validate", 3, signal.SIGHUP, 20),
+        (validation, "validate", 3, signal.SIGHUP, 20),
         (Whitening, "fit", 1, signal.SIGTERM, 40),
     ],
     ids=["caching", "step", "validation", "whitening"],
@@ -63,7 +64,7 @@ def test_the_papers_recipe_resumes_within_a_round_and_between_rounds(street, mon
     ok(*arguments, "output_dir=unbroken")
     signal_at(monkeypatch, Training, "training_step", 1)
     refused(*arguments, "output_dir=out")
-    signal_at(monkeypatch, module.Miner, "mine", 2)
+    signal_at(monkeypatch, Miner, "mine", 2)
     assert "Resuming in epoch 1" in refused("train", "resume=out")
     ok("train", "resume=out")
     assert last_weights("out") == last_weights("unbroken")

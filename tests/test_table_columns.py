@@ -10,7 +10,8 @@ from test_table import read
 
 from netvlad import InputError
 from netvlad.places.locate import positions_in_table
-from netvlad.places.table import read_table
+from netvlad.places.table import read_seconds, read_table
+from netvlad.places.table_files import read_sheet
 
 
 def table(header, cells):
@@ -19,6 +20,15 @@ def table(header, cells):
 
 def names(places):
     return [Path(path).name for path in places.paths]
+
+
+def test_a_track_needs_a_time_and_no_path():
+    Path("track.csv").write_text("t (ms),x,y\n500,0,0\n1500,3,4\n")
+    assert read_seconds(read_sheet(Path("track.csv"), key="time")).tolist() == [0.5, 1.5]
+    Path("track.csv").write_text("path,x,y\na.jpg,0,0\n")
+    with pytest.raises(InputError, match="no time column"):
+        read_sheet(Path("track.csv"), key="time")
+    assert table("t[0],t[1]", ["1,2", "3,4"]).visits is None
 
 
 def gap(places):

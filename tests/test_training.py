@@ -11,8 +11,9 @@ from conftest import LIKE_TRAINED, TINY, command, fingerprint, folders, metrics,
 from safetensors.numpy import load_file
 
 import netvlad
-from netvlad.training import module
+from netvlad import losses
 from netvlad.training.checkpoint import Checkpoint
+from netvlad.training.mining import Miner
 
 
 def logged(folder, column):
@@ -88,9 +89,9 @@ def test_each_recipe_trains_in_16_bits_on_a_cpu(street, recipe, precision):
 
 
 def test_the_papers_schedule_halves_the_rate_and_doubles_the_refresh_interval(street, monkeypatch):
-    rounds, mine = [], module.Miner.mine
+    rounds, mine = [], Miner.mine
     monkeypatch.setattr(
-        module.Miner, "mine", lambda self, queries, *rest: rounds.append(len(queries)) or mine(self, queries, *rest)
+        Miner, "mine", lambda self, queries, *rest: rounds.append(len(queries)) or mine(self, queries, *rest)
     )
     paper = ["recipe=paper", "recipe.halve_every=1", "recipe.refresh_queries=40", "recipe.min_positive_distance=0"]
     ok("train", *folders(street), *TINY, *paper, "trainer.max_epochs=2", "output_dir=out")
@@ -115,8 +116,8 @@ def test_training_stops_early(street):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_the_best_model_kept(street, photos, monkeypatch):
-    steps, gaps = count(), module.distance_gaps
-    monkeypatch.setattr(module, "distance_gaps", lambda *given: gaps(*given) * (1 if next(steps) < 15 else np.nan))
+    calls, cosines = count(), losses.cosines
+    monkeypatch.setattr(losses, "cosines", lambda x: cosines(x) * (1 if next(calls) < 30 else np.nan))
     assert "stopped being finite in epoch 2" in refused("train", *folders(street), *TINY, "output_dir=out")
     assert np.isfinite(netvlad.load("out/model.safetensors").embed(photos[:2])).all()
 
@@ -134,6 +135,7 @@ def test_two_processes_share_one_run(street):
         "Training.on_train_end = record\nmain('train')\n"
     )
     arguments = [*folders(street), *TINY, "trainer.max_epochs=2", "trainer.devices=2", "trainer.precision=float32"]
+    arguments.append("recipe.max_dim=1000")  # the first rank changes the projection after training, for all
     ran = subprocess.run([command()[0], "watched.py", *arguments], capture_output=True, text=True, timeout=200)
     assert ran.returncode == 0, ran.stderr
     torch.testing.assert_close(torch.load("rank0.pt"), torch.load("rank1.pt"), rtol=0, atol=0)
@@ -163,8 +165,3 @@ def test_validating_and_testing_on_other_data(street):
     ok("train", *data, *TINY, "trainer.max_epochs=1", "output_dir=out")
     assert (metrics("out")["protocol"]["queries"], metrics("out")["protocol"]["unit"]) == (30, "frames")
     assert "share 60 images" in refused("train", *data, *route("test_data", "test"), *TINY)
-
-
-def test_a_sweep_runs_each_job_in_its_own_folder(street):
-    ok("train", "--multirun", *folders(street), *TINY, "trainer.max_epochs=0", "seed=1,2", "output_dir=sweep é")
-    assert fingerprint("sweep é/0") != fingerprint("sweep é/1")

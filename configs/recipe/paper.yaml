@@ -10,6 +10,7 @@ recipe:
   monitor_both_ways: false
   final_relu: false
   sides: false
+  max_dim: null
   init_ratio: 100
   positive_radius: 10
   min_positive_distance: 1
@@ -19,12 +20,14 @@ recipe:
   negatives: 10
   candidates: 1000
   share_batch: false
+  reuse_descriptors: false
   loss: triplet
   optimizer: sgd
-  learning_rate: ${oc.select:paper_rates.${data.name},1e-3}
+  learning_rate: ${oc.select:paper_rates.${oc.select:data.name,other},1e-3}
   layer_learning_rate: ${.learning_rate}
   weight_decay: 1e-3
   halve_every: 5
+  pretrained_share: 0
 
 paper_rates: { pitts250k: 1e-4, tokyotm: 1e-4 }
 

@@ -1,16 +1,17 @@
-"""Fitting and testing a classifier, with each image's features extracted once."""
+"""Fitting and testing a classifier, with each image's features extracted and quantised once."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from netvlad.aggregation import VLAD, BagOfWords
-from netvlad.classification.classifier import Describer
-from netvlad.classification.dataset import Labelled, draw_each
-from netvlad.classification.svm import Svm, fit_svm, mean_accuracy
+from netvlad.classification.dataset import Labelled, draw_by_class
+from netvlad.classification.describer import Describer
+from netvlad.classification.svm import PENALTIES, Svm, fit_svm, mean_accuracy
 from netvlad.errors import InputError
 from netvlad.features.dense_sift import DenseSift
 from netvlad.features.local import Extractor, ImageFeatures
@@ -18,23 +19,31 @@ from netvlad.fitting import draw_descriptors, extract, sample_rows
 from netvlad.images.sizing import Sizing
 from netvlad.model import Model
 from netvlad.vocabulary import kmeans
-from netvlad.work import progress
+from netvlad.work import progress, spread
 
-DESCRIPTORS_A_WORD = 300
-CENTRES_AN_IMAGE = 50  # in two-stage clustering
-MAX_VALUES = 2**31  # in the descriptors of all images together
-DESCRIBED_AT_ONCE = 256
+# K-means' sample. On scene15, three times the descriptors from three times the images cross-validate no better.
+DESCRIPTORS_A_WORD = 100
+MIN_DESCRIPTORS = {"bow": 25_000, "pyramid": 25_000, "vlad": 50_000}  # VLAD has few words, so more cost little
+VOCABULARY_IMAGES = 200
+# Two-stage clustering. The first stage only thins an image's descriptors out, so it can be rough.
+CENTRES_AN_IMAGE, FIRST_STAGE_ITERATIONS = 50, 5
+MAX_VALUES = 2**31  # in the descriptors of one set: 8 GB
+DESCRIBED_AT_ONCE = 256  # images whose features are in memory
 CURVE_SHARE = 0.8  # of each class's training images, in each draw for the vocabulary curve
 
 
 class CurvePoint(NamedTuple):
-    varied: str
+    """Test accuracy at one value of one setting."""
+
+    varied: str  # the setting's name
     value: int
-    accuracies: list[float]  # one for each draw
+    accuracies: list[float]  # one for each draw of the training images
 
 
 @dataclass
 class Experiment:
+    """One method on one training and test set. The settings are those of configs/classify.yaml."""
+
     method: str  # bow, pyramid or vlad
     features: Extractor
     sizing: Sizing
@@ -45,82 +54,100 @@ class Experiment:
     power: float
     two_stage: bool
     seed: int
+    cache: dict[str, ImageFeatures] = field(default_factory=dict)  # by path
 
-    def __post_init__(self) -> None:
-        self.held: dict[str, ImageFeatures] = {}
+    def cached_features(self, paths: Sequence[str]) -> list[ImageFeatures]:
+        """The local features of these images, which stay in memory from now on."""
+        missing = [path for path in paths if path not in self.cache]
+        self.cache |= zip(missing, extract(self.features, self.sizing, missing, self.device), strict=True)
+        return [self.cache[path] for path in paths]
 
-    def hold(self, paths: Sequence[str]) -> list[ImageFeatures]:
-        missing = [path for path in paths if path not in self.held]
-        self.held |= zip(missing, extract(self.features, self.sizing, missing, self.device), strict=True)
-        return [self.held[path] for path in paths]
+    def fit_model(self, words: int) -> Model:
+        """VLAD or a bag of words, with a vocabulary from the training images alone."""
+        descriptors = self._vocabulary_sample(max(DESCRIPTORS_A_WORD * words, MIN_DESCRIPTORS[self.method]))
+        aggregation = VLAD if self.method == "vlad" else BagOfWords
+        return Model(self.sizing, self.features, aggregation.fit(descriptors, words, self.seed)).to(self.device)
 
-    def fit_describer(self, words: int) -> Describer:
-        """The vocabulary comes from training images only."""
-        sample = self.hold(self.train.paths[sample_rows(len(self.train.paths), self.features, self.sizing)].tolist())
+    def _vocabulary_sample(self, count: int) -> torch.Tensor:
+        """About `count` local descriptors (N, D), or with `two_stage` each image's own centres."""
+        paths = self.train.paths[sample_rows(len(self.train.paths), self.features, self.sizing)]
+
+        def features_of(images: int) -> list[ImageFeatures]:
+            return self.cached_features(paths[spread(len(paths), images)].tolist())
+
         if self.two_stage:
-            detailed = (x[x.any(1)] for x, _ in sample)
-            descriptors = torch.cat(
-                [kmeans(x, min(CENTRES_AN_IMAGE, len(x)), self.seed, 5) for x in detailed if len(x)]
-            )
-        else:
-            descriptors = draw_descriptors(sample, max(DESCRIPTORS_A_WORD * words, 50_000), self.seed)
-        layer = (
-            VLAD.fit(descriptors, words, self.seed)
-            if self.method == "vlad"
-            else BagOfWords.fit(descriptors, words, self.seed)
-        )
-        return self.describer_of(Model(self.sizing, self.features, layer).to(self.device))
+            return torch.cat([self._own_centres(image) for image in features_of(len(paths))])
+        if self.method == "vlad":
+            return draw_descriptors(features_of(len(paths)), count, self.seed)
+        sample = features_of(VOCABULARY_IMAGES)
+        found = sum(len(image.descriptors) for image in sample)
+        if found < count:  # small images, or very many words
+            sample = features_of(math.ceil(VOCABULARY_IMAGES * count / max(found, 1)))
+        return draw_descriptors(sample, count, self.seed)
 
-    def describer_of(self, model: Model) -> Describer:
-        return Describer(model, self.levels if self.method == "pyramid" else 0, self.power)
+    def _own_centres(self, image: ImageFeatures) -> torch.Tensor:
+        textured = image.descriptors[image.descriptors.any(1)]
+        if not len(textured):
+            return textured
+        return kmeans(textured, min(CENTRES_AN_IMAGE, len(textured)), self.seed, FIRST_STAGE_ITERATIONS)
 
     def describe(self, describer: Describer, paths: np.ndarray) -> np.ndarray:
+        """`describer.from_images`, (V, n, d), by way of the cached features where there are any."""
         if len(paths) * describer.dim > MAX_VALUES:
             raise InputError(
                 f"{len(paths):,} descriptors of {describer.dim:,} numbers are over the limit of 8 GB. "
                 "Use fewer words or levels."
             )
-        descriptors = np.empty((len(paths), describer.dim), np.float32)
-        held = np.array([path in self.held for path in paths])
-        descriptors[~held] = describer.from_images(paths[~held].tolist())
-        for start in range(0, held.sum(), DESCRIBED_AT_ONCE):
-            rows = np.flatnonzero(held)[start : start + DESCRIBED_AT_ONCE]
-            descriptors[rows] = describer.from_features(self.hold(paths[rows].tolist()))
+        descriptors = np.empty((len(describer.mirror_choices), len(paths), describer.dim), np.float32)
+        is_cached = np.array([path in self.cache for path in paths])
+        if not is_cached.all():
+            descriptors[:, ~is_cached] = describer.from_images(paths[~is_cached].tolist())
+        cached_rows = np.flatnonzero(is_cached)
+        for start in range(0, len(cached_rows), DESCRIBED_AT_ONCE):
+            rows = cached_rows[start : start + DESCRIBED_AT_ONCE]
+            descriptors[:, rows] = describer.from_features([self.cache[path] for path in paths[rows]])
         return descriptors
 
-    def fit(self, describer: Describer, mirror: bool | None) -> tuple[Describer, Svm]:
+    def fit(self, model: Model, mirror: bool | None) -> tuple[Describer, Svm]:
         """Most scenes keep their class in a mirror, but not all: with no `mirror`, cross-validation decides."""
-        possible = isinstance(self.features, DenseSift) and describer.model.is_sparse
-        choices = [False] if not possible else [False, True] if mirror is None else [mirror]
-        describers = [replace(describer, mirror=choice) for choice in choices]
-        fits = [(each, self._fit_svm(self.describe(each, self.train.paths), self.train.labels)) for each in describers]
-        return max(fits, key=lambda fit: fit[1].validated)
+        can_mirror = isinstance(self.features, DenseSift) and model.is_sparse
+        levels = self.levels if self.method == "pyramid" else 0
+        describer = Describer(model, levels, self.power, mirror if can_mirror else False)
+        descriptors = self.describe(describer, self.train.paths)
+        if describer.mirror is not None:
+            return describer, self._fit_svm(descriptors[0], self.train.labels)
+        with_mirror = self._fit_svm(descriptors[1], self.train.labels)
+        # Penalties are relative to the descriptors' variance, so one search serves both.
+        without = self._fit_svm(descriptors[0], self.train.labels, [with_mirror.penalty])
+        if with_mirror.validated > without.validated:
+            return replace(describer, mirror=True), with_mirror
+        return replace(describer, mirror=False), without
 
-    def _fit_svm(self, descriptors: np.ndarray, labels: np.ndarray) -> Svm:
-        return fit_svm(descriptors, labels, self.method == "pyramid", self.seed)
+    def _fit_svm(self, descriptors: np.ndarray, labels: np.ndarray, penalties: Sequence[float] = PENALTIES) -> Svm:
+        return fit_svm(descriptors, labels, self.method == "pyramid", self.seed, penalties)
 
     def curves(
         self, describer: Describer, word_counts: Sequence[int], class_sizes: Sequence[int], repeats: int
     ) -> Iterator[CurvePoint]:
         """Test accuracy over random draws of the training images. Every image's features are held in memory."""
-        self.hold([*self.train.paths, *self.test.paths])
-        random, sizes = np.random.default_rng(self.seed), np.bincount(self.train.labels)
-        class_sizes = sorted({min(size, int(sizes.max())) for size in class_sizes})
+        self.cached_features([*self.train.paths, *self.test.paths])
+        random, available = np.random.default_rng(self.seed), np.bincount(self.train.labels)
+        class_sizes = sorted({min(size, int(available.max())) for size in class_sizes})
 
-        def draws(train: np.ndarray, test: np.ndarray, most: np.ndarray | int) -> Iterator[float]:
-            for _ in range(repeats):
-                rows = draw_each(self.train.labels, most, random)
-                svm = self._fit_svm(train[rows], self.train.labels[rows])
-                yield mean_accuracy(self.test.labels, svm.predict(test))
-                bar.update()
+        def describe_sets(describer: Describer) -> tuple[np.ndarray, np.ndarray]:
+            return self.describe(describer, self.train.paths)[0], self.describe(describer, self.test.paths)[0]
 
-        def both(describer: Describer) -> tuple[np.ndarray, np.ndarray]:
-            return self.describe(describer, self.train.paths), self.describe(describer, self.test.paths)
+        def accuracy(train: np.ndarray, test: np.ndarray, per_class: np.ndarray | int) -> float:
+            rows = draw_by_class(self.train.labels, per_class, random)
+            svm = self._fit_svm(train[rows], self.train.labels[rows])
+            bar.update()
+            return mean_accuracy(self.test.labels, svm.predict(test))
 
         with progress("Curves", repeats * (len(word_counts) + len(class_sizes)), "fit") as bar:
+            per_class = np.ceil(CURVE_SHARE * available)
             for words in word_counts:
-                described = both(replace(describer, model=self.fit_describer(words).model))
-                yield CurvePoint("words", words, list(draws(*described, np.ceil(CURVE_SHARE * sizes))))
-            described = both(describer)
+                train, test = describe_sets(replace(describer, model=self.fit_model(words)))
+                yield CurvePoint("words", words, [accuracy(train, test, per_class) for _ in range(repeats)])
+            train, test = describe_sets(describer)
             for size in class_sizes:
-                yield CurvePoint("training images a class", size, list(draws(*described, size)))
+                yield CurvePoint("training images a class", size, [accuracy(train, test, size) for _ in range(repeats)])

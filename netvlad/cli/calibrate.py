@@ -4,16 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any, Literal
 
-from netvlad.cli import output
-from netvlad.cli.config import Config
-from netvlad.cli.data import read_places, readable
-from netvlad.cli.options import LARGER_DISK, Options, ScratchOptions, Share, checked
-from netvlad.errors import InputError
-from netvlad.evaluation.measure import encode_split, evaluation_needs
-from netvlad.evaluation.unknown import calibrate, check_threshold, few_queries
+from netvlad import outputs
+from netvlad.config import Config
+from netvlad.evaluation.measure import SplitStorage, encode_split, evaluation_needs
+from netvlad.evaluation.unknown import calibrate, few_queries
 from netvlad.model import load
+from netvlad.options import LARGER_DISK, Options, ScratchOptions, Share, checked
 from netvlad.places.check import with_caveats
+from netvlad.places.preparing import readable
+from netvlad.places.readers import read_places
 from netvlad.places.splitting import with_roles, with_splits
+from netvlad.retrieval.confidence import known_threshold
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,12 @@ def run(config: Config) -> None:
     places = (with_roles if options.split == "all" else with_splits)(read_places(options.data))
     split, scratch = places.split(options.split), options.cache.dir or options.model.parent
     evaluation_needs(model, split).check(model.device, scratch, less_disk=LARGER_DISK)
-    (split,), _ = readable([split], options.skip_damaged, options.output_dir / output.SKIPPED)
+    (split,), _ = readable([split], options.skip_damaged, options.output_dir / outputs.SKIPPED)
     split = with_caveats(split)
-    with encode_split(model, split, scratch) as descriptors:
-        calibrate(model, split, descriptors, options.unknown_precision)
-        if model.notes.threshold is None:
-            raise InputError(f"No threshold reaches unknown_precision={options.unknown_precision} here. Ask for less.")
-        model.save(options.model)
-        found = check_threshold(model, split, descriptors)
+    with encode_split(model, SplitStorage(split, scratch, resumable=False)) as encoded:
+        found = calibrate(model, encoded, options.unknown_precision)
+    model.save(options.model)
     for note in [*split.caveats, *few_queries(split)]:
         log.warning("Note: %s", note)
-    figures = "Threshold {threshold:.4f}: precision {precision:.1f}% at recall {recall:.1f}%".format(**found)
-    print(f"{figures}, on the queries that set it")
+    figures = "precision {precision:.1f}% at recall {recall:.1f}%".format(**found)
+    print(f"Known from a confidence of {known_threshold(model.notes):.3f}: {figures}, on queries held out from the fit")

@@ -1,9 +1,11 @@
 """The `netvlad` command."""
 
 import atexit
+import ctypes
 import gc
 import io
 import logging
+import platform
 import sys
 import warnings
 from importlib import import_module
@@ -13,12 +15,13 @@ import typer
 from netvlad import guard, signals
 from netvlad.cli import tools
 from netvlad.errors import InputError
+from netvlad.registry import import_users_modules
 
 EXPERIMENTS = {
     "train": "Train NetVLAD on photos with positions.",
     "eval": "Compare a model with VLAD and bag of words.",
     "check": "Report on a data set before training on it.",
-    "calibrate": "Set a model's threshold for unknown places.",
+    "calibrate": "Fit a model's confidence to your own data.",
     "classify": "Train and test a scene classifier.",
 }
 
@@ -40,11 +43,12 @@ def build_app() -> typer.Typer:
 
 
 def main(command: str | None = None) -> None:
-    """`sys.argv` is left as it is: under DDP, Lightning starts the other ranks with it."""
+    """`command` is that of a script such as `train.py`, whose arguments do not name it."""
     arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
     # Importing torch makes many objects that live to the end, and collecting among them only slows a command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    _reuse_freed_memory()
     log = logging.getLogger("netvlad")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
@@ -68,12 +72,20 @@ def main(command: str | None = None) -> None:
         )
 
 
+def _reuse_freed_memory() -> None:
+    """By default glibc unmaps each freed image or activation, and faulting the next one in can cost a fifth more."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 64 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+
+
 def _dispatch(arguments: list[str]) -> None:
+    import_users_modules()
     if arguments and arguments[0] in EXPERIMENTS:
-        from netvlad.cli.config import configure
+        from netvlad.cli.hydra_app import run_app
 
         name, *overrides = arguments
-        if config := configure(name, overrides, EXPERIMENTS[name]):
-            import_module(f"netvlad.cli.{name}").run(config)
+        run_app(name, overrides, EXPERIMENTS[name], lambda config: import_module(f"netvlad.cli.{name}").run(config))
     else:
         build_app()(arguments, prog_name="netvlad")

@@ -1,5 +1,6 @@
 """One method on one split: from images to descriptors to an outcome."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,15 +8,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from netvlad.evaluation.recall import RANKS, Outcome, by_role, rank, ranking_needs
-from netvlad.evaluation.unknown import check_threshold
+from netvlad import launcher
+from netvlad.evaluation.recall import Outcome, ranking_needs, score
+from netvlad.evaluation.searching import EncodedSplit, search_needs
 from netvlad.model import Model
 from netvlad.places.places import Split
 from netvlad.resources import Needs
 from netvlad.retrieval.descriptors import Descriptors, descriptor_bytes
-from netvlad.retrieval.matching import Matcher
+from netvlad.retrieval.local_records import record_bytes, stream_with_records
+from netvlad.retrieval.shards import Chunk, ShardStore, compute_missing, shared_digests, store_name
+from netvlad.work import Item
+
+log = logging.getLogger(__name__)
 
 
 class Stopwatch:
@@ -36,42 +43,68 @@ class Stopwatch:
         yield
         self.seconds[purpose] += self._now() - start
 
+    def each(self, items: Iterator[Item], purpose: str) -> Iterator[Item]:
+        """The items of a generator. Only the time that it takes to make them counts."""
+        start = self._now()
+        for item in items:
+            self.seconds[purpose] += self._now() - start
+            yield item
+            start = self._now()
+
+    def take(self, purpose: str) -> float:
+        """The seconds since they were last taken."""
+        return self.seconds.pop(purpose, 0)
+
+
+class SplitStorage:
+    """Where a split's descriptors wait: in `folder` as shard stores if `resumable`, else as files with no name."""
+
+    def __init__(self, split: Split, folder: Path, resumable: bool) -> None:
+        self.split, self.folder, self.resumable = split, folder, resumable
+        if resumable:
+            self.contents = shared_digests(split.paths)
+            launcher.check_shared(folder)
+
+    def open(self, model: Model, name: str = "") -> Descriptors:
+        """The model's descriptors of `split.paths`, as far as they have been computed."""
+        if not self.resumable:
+            return Descriptors(len(self.split.paths), model.dim, self.folder)
+        store = ShardStore.for_model(self.folder, [model], self.contents, len(self.split.queries))
+        if stored := int((~store.is_missing).sum()):
+            log.info("%s: reusing the descriptors of %d of %d images", name or model.method, stored, len(store))
+        return store
+
+    def open_records(self, model: Model) -> Descriptors:
+        """Likewise the local records of `split.paths`."""
+        if not self.resumable:
+            return Descriptors(len(self.split.paths), 0, self.folder)
+        return ShardStore(self.folder, f"{store_name([model])}-local", self.contents)
+
 
 def evaluation_needs(model: Model, split: Split) -> Needs:
-    return ranking_needs(split, descriptor_bytes(model), descriptor_bytes(model, query=True))
+    """What storing and searching a model's descriptors and local records takes."""
+    records, query = record_bytes(model), descriptor_bytes(model, query=True)
+    return ranking_needs(split, descriptor_bytes(model) + records, query + records) + search_needs(split, query)
 
 
 @contextmanager
-def encode_split(model: Model, split: Split, scratch: Path) -> Iterator[Descriptors]:
-    """The descriptors of `split.paths`, kept in the folder `scratch` until the block ends."""
-    roles = [(split.database.paths, False), (split.queries.paths, True)] if model.is_sparse else [(split.paths, False)]
-    with Descriptors(len(split.paths), model.dim, scratch) as descriptors:
-        descriptors.fill(window for paths, query in roles for window in model.stream(list(paths), query))
-        yield descriptors
+def encode_split(model: Model, storage: SplitStorage) -> Iterator[EncodedSplit]:
+    """The split's descriptors and local records, which can be read until the block ends."""
+    split = storage.split
+
+    def encoder(rows: np.ndarray) -> Iterator[list[Chunk]]:
+        paths, is_query, clock = split.paths, rows >= len(split.database), Stopwatch(torch.device("cpu"))
+        for query in (False, True):
+            windows = stream_with_records(model, [paths[row] for row in rows[is_query == query]], query)
+            for descriptors, records in clock.each(windows, "all"):
+                yield [Chunk(descriptors, clock.take("all")), Chunk(records)]
+
+    with storage.open(model) as descriptors, storage.open_records(model) as records:
+        compute_missing([descriptors, records], [encoder])
+        yield EncodedSplit(split, descriptors, records, model.device, storage.folder)
 
 
-def judge(model: Model, split: Split, descriptors: Descriptors, seconds: float = 0, depth: int = 0) -> Outcome:
-    """Search and score. `descriptors` holds the database, then the queries, and took `seconds` to make."""
-    database, queries = by_role(split, descriptors)
-    ranking = rank(split, database, queries, model.device, max(depth, RANKS[-1]))
-    # An inverted file's entry is an image number and either a count or a signature: 12 of a bag's 16 bytes.
-    size = database.sizes.mean() * (12 / 16 if database.has_signatures else 1)
-    unknown = None if model.notes.threshold is None else check_threshold(model, split, descriptors)
-    return Outcome(split, ranking, model.dim, float(size), seconds / len(descriptors), model.sizing.pixels, unknown)
-
-
-def evaluate(model: Model, split: Split, scratch: Path, depth: int = 0) -> Outcome:
-    start = time.perf_counter()
-    with encode_split(model, split, scratch) as descriptors:
-        return judge(model, split, descriptors, time.perf_counter() - start, depth)
-
-
-def second_look(outcome: Outcome, matcher: Matcher, depth: int) -> Outcome:
-    """The outcome once `matcher` has reordered the first `depth` results of each query."""
-    split, clock = outcome.split, Stopwatch(matcher.device)
-    with clock("all"):
-        loaders = matcher.loader(split.queries.paths), matcher.loader(split.database.paths)
-        ranking, _ = matcher.reorder(outcome.ranking, depth, *loaders)
-    return replace(
-        outcome, ranking=ranking, seconds_each=outcome.seconds_each + clock.seconds["all"] / len(split.queries)
-    )
+def search_and_score(model: Model, split: Split, descriptors: Descriptors, depth: int = 0) -> Outcome:
+    """The standard protocol: rank by plain cosine, at least `depth` deep. `descriptors` are those of `split.paths`."""
+    outcome = score(split, descriptors, model.device, depth)
+    return replace(outcome, seconds_each=float(descriptors.seconds.mean()), pixels=model.sizing.pixels)

@@ -1,7 +1,9 @@
-"""One HTML file that shows a comparison and opens offline."""
+"""One HTML file that records a run or a comparison, and opens offline."""
 
 import base64
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -9,110 +11,120 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment
 
-from netvlad.aggregation import ResidualSum
-from netvlad.evaluation import charts
+from netvlad import __version__
+from netvlad.config import flatten
+from netvlad.evaluation import charts, results
+from netvlad.evaluation.clusters import cluster_pictures
+from netvlad.evaluation.gallery import Entry, compared, gallery
 from netvlad.evaluation.recall import Outcome
-from netvlad.evaluation.results import Outcomes, protocol_lines, table_rows
-from netvlad.features.backbone import Backbone
+from netvlad.evaluation.results import Outcomes
 from netvlad.files import write_text
-from netvlad.images.decode import picture, reduced_jpeg
+from netvlad.images.decode import UnreadableImage, picture, reduced_jpeg
 from netvlad.model import Model
-from netvlad.whitening import spread
 from netvlad.work import in_threads
 
-GALLERY_EACH = 16  # failures, disagreements and hits: the file's size does not grow with the split's
-MATCHES_SHOWN = 4
-CLUSTER_PAIRS = 3
 THUMBNAIL_PIXELS = 200 * 140
+HARDEST_PLACES = 10
+SECRET = re.compile(r"(^|[._])(api_?key|key|token|password|secret)$", re.IGNORECASE)  # reports get passed around
 
 
-def _data_url(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _compared(outcomes: Outcomes) -> dict[str, Outcome]:
-    """The first method, and bag of words beside it where that was run."""
-    first, *others = outcomes
-    return {name: outcomes[name] for name in [first, *[name for name in others if name.endswith("bow")][:1]]}
-
-
-def _gallery(outcomes: Outcomes) -> list[dict[str, Any]]:
-    compared = _compared(outcomes)
-    hits = np.array([outcome.right[:, 0] for outcome in compared.values()])
-    failed, disagree = ~hits[0], hits[0] != hits[-1]
-    kinds = [np.flatnonzero(kind) for kind in (failed, disagree, ~failed)]
-    rows = sorted({int(kind[place]) for kind in kinds for place in spread(len(kind), GALLERY_EACH)})
-    split = next(iter(compared.values())).split
-    return [
-        {
-            "path": split.queries.paths[row],
-            "failed": failed[row],
-            "disagree": disagree[row],
-            "impossible": split.positives[row] == 0,
-            "methods": {name: list(_matches(outcome, row)) for name, outcome in compared.items()},
-        }
-        for row in rows
-    ]
-
-
-def _matches(outcome: Outcome, row: int) -> Iterator[dict[str, Any]]:
-    split = outcome.split
-    for image, distance in zip(outcome.ranking.ids[row, :MATCHES_SHOWN], outcome.distances[row], strict=False):
-        if image >= 0:
-            label = f"{distance:,.0f} {split.database.unit}"
-            yield {"path": split.database.paths[image], "distance": label, "right": distance <= split.radius}
-
-
-def _cluster_pictures(outcome: Outcome, model: Model | None) -> list[str]:
-    if not (model and isinstance(model.features, Backbone) and isinstance(model.aggregation, ResidualSum)):
-        return []
-    rows = np.flatnonzero(outcome.right[:, 0]) if outcome.right[:, 0].any() else np.arange(1)
-    split, pictures = outcome.split, []
-    for row in rows[spread(len(rows), CLUSTER_PAIRS)]:
-        for path in (split.queries.paths[row], split.database.paths[outcome.ranking.ids[row, 0]]):
-            pictures.append(_data_url(charts.cluster_overlay(model, path), "jpeg"))
-    return pictures
-
-
-def write_report(path: Path, outcomes: Outcomes, model: Model | None) -> None:
-    gallery, first = _gallery(outcomes), next(iter(outcomes.values()))
-    shown = [[entry, *(match for matches in entry["methods"].values() for match in matches)] for entry in gallery]
-    paths = sorted({image["path"] for images in shown for image in images})
-    thumbnails = in_threads(lambda path: _data_url(reduced_jpeg(path, THUMBNAIL_PIXELS, 70), "jpeg"), paths)
-    template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    page = (
-        Environment(autoescape=True, trim_blocks=True)
-        .from_string(template)
-        .render(
-            compared=list(_compared(outcomes)),
-            table=table_rows(outcomes),
-            protocol=protocol_lines(outcomes),
-            curves=_data_url(charts.curves(outcomes), "png"),
-            positions=_data_url(charts.hits_by_position(first), "png"),
-            gallery=gallery,
-            queries=len(first.split.queries),
-            thumbnails=dict(zip(paths, thumbnails, strict=True)),
-            clusters=_cluster_pictures(first, model),
-            file_name=lambda path: Path(path).name,
-        )
+def write_report(
+    path: Path,
+    outcomes: Outcomes,
+    model: Model | None,
+    settings: Mapping[str, Any] | None = None,
+    training: Mapping[str, Any] | None = None,
+) -> None:
+    """`model` is the first method's. `training` holds `best_epoch`, `epochs` and perhaps `steps`."""
+    entries, first = gallery(outcomes), next(iter(outcomes.values()))
+    has_labels = first.split.database.labels is not None
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"data_url": _data_url, "file_name": lambda path: Path(path).name}
+    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
+    page = template.render(
+        compared=list(compared(outcomes)),
+        table=results.table_rows(outcomes),
+        differences=results.difference_rows(outcomes),
+        paired=results.PAIRED,
+        protocol=results.protocol_lines(outcomes),
+        caveats=results.protocol(outcomes)["caveats"],
+        training=charts.training_curves(training) if training and training["epochs"] else None,
+        curves=charts.curves(outcomes),
+        positions=None if has_labels else charts.hits_by_position(first),
+        hardest=_hardest_places(first) if has_labels else None,
+        clusters=cluster_pictures(first, model),
+        gallery=entries,
+        thumbnails=_thumbnails(entries),
+        queries=len(first.split.queries),
+        depth=first.ranking.ids.shape[1],
+        settings=list(_settings(settings or {})),
+        version=__version__,
     )
     write_text(path, "report", page)
 
 
-def send_to_wandb(run: Any, outcomes: Outcomes) -> None:
+def _data_url(content: bytes) -> str:
+    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _thumbnails(entries: list[Entry]) -> dict[str, bytes | None]:
+    """By path. Descriptors can be scored where their images are not at hand."""
+
+    def thumbnail(path: str) -> bytes | None:
+        try:
+            return reduced_jpeg(path, THUMBNAIL_PIXELS, 70)
+        except UnreadableImage:
+            return None
+
+    shown = {entry.path for entry in entries} | {entry.wanted.path for entry in entries if entry.wanted}
+    shown |= {match.path for entry in entries for matches in entry.methods.values() for match in matches}
+    paths = sorted(shown)
+    return dict(zip(paths, in_threads(thumbnail, paths), strict=True))
+
+
+def _hardest_places(outcome: Outcome) -> list[list[str]]:
+    """A table of the places whose queries do worst."""
+    labels = outcome.split.queries.labels
+    assert labels is not None
+    place, counts = outcome.stretches, np.bincount(outcome.stretches)
+    recalls, precisions = (100 * np.bincount(place, outcome.per_query(rank)) / counts for rank in (1, None))
+    rows = [["place", "queries", "database images", "R@1", "mAP"]]
+    for number in np.argsort(precisions, kind="stable")[:HARDEST_PLACES]:
+        query = (place == number).argmax()
+        sizes = f"{counts[number]:,}", f"{outcome.split.positives[query]:,}"
+        rows.append([labels[query] or "no place", *sizes, f"{recalls[number]:.0f}", f"{precisions[number]:.1f}"])
+    return rows
+
+
+def _settings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each option under the name that overrides it."""
+    for key, value in flatten(settings):
+        if SECRET.search(key):
+            yield key, "(hidden)"
+        else:
+            yield key, str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
+
+
+def send_to_wandb(run: Any, outcomes: Outcomes, prefix: str = "") -> None:
+    """The figures, the curves and the gallery's best matches, under names that start with `prefix`."""
     import wandb
 
-    rows = []
-    for entry in _gallery(outcomes):
-        for name, matches in entry["methods"].items():
+    entries, rows = gallery(outcomes), []
+    thumbnails = _thumbnails(entries)
+    for entry in entries:
+        for name, matches in entry.methods.items():
             for match in matches[:1]:
-                images = (wandb.Image(picture(image["path"], THUMBNAIL_PIXELS)) for image in (entry, match))
-                rows.append([name, *images, match["distance"], bool(match["right"])])
-    first = next(iter(outcomes.values()))
-    recalls = {
-        f"{first.split.name}/{name}/recall@{rank}": value
-        for name, outcome in outcomes.items()
-        for rank, value in outcome.summary()["recall"].items()
+                pair = thumbnails[entry.path], thumbnails[match.path]
+                images = (wandb.Image(picture(image, THUMBNAIL_PIXELS)) if image else None for image in pair)
+                rows.append([name, *images, match.score, match.where, match.right])
+    logged: dict[str, Any] = {
+        "curves": wandb.Image(picture(charts.curves(outcomes), 10**7)),
+        "gallery": wandb.Table(columns=["method", "query", "best match", "score", "distance", "right"], data=rows),
     }
-    gallery = wandb.Table(columns=["method", "query", "best match", "distance", "right"], data=rows)
-    run.log(recalls | {"curves": wandb.Image(picture(charts.curves(outcomes), 10**7)), "gallery": gallery})
+    for name, outcome in outcomes.items():
+        group = f"{outcome.split.name}/{name}"
+        logged |= {f"{group}/recall@{rank}": value for rank, value in outcome.summary()["recall"].items()}
+        if outcome.map is not None:
+            logged[f"{group}/map"] = outcome.map
+    run.log({prefix + key: value for key, value in logged.items()})

@@ -16,15 +16,18 @@ Result = TypeVar("Result")
 
 
 class ImageFeatures(NamedTuple):
+    """The N local features of one image."""
+
     descriptors: Tensor  # (N, D)
     positions: Tensor  # (N, 2): x and y as shares of the image's width and height
 
     def to(self, device: str | torch.device) -> "ImageFeatures":
+        """The same features on `device`."""
         return ImageFeatures(self.descriptors.to(device), self.positions.to(device))
 
 
 class LocalFeatures(NamedTuple):
-    """The features of a batch. Rows past an image's count are zero padding."""
+    """The local features of a batch of B images. Rows past an image's count are zero padding."""
 
     descriptors: Tensor  # (B, N, D)
     positions: Tensor  # (B, N, 2)
@@ -32,18 +35,23 @@ class LocalFeatures(NamedTuple):
 
     @classmethod
     def pad(cls, images: Sequence[ImageFeatures]) -> "LocalFeatures":
+        """Stack images that have different numbers of features, padded to the largest."""
         descriptors = pad_sequence([image.descriptors for image in images], batch_first=True)
         positions = pad_sequence([image.positions for image in images], batch_first=True)
         counts = torch.tensor([len(image.positions) for image in images], device=descriptors.device)
         return cls(descriptors, positions, counts)
 
     def split(self) -> list[ImageFeatures]:
+        """Each image's features, without the padding."""
         counts = [None] * len(self.descriptors) if self.counts is None else self.counts.tolist()
         return [ImageFeatures(self.descriptors[i, :n], self.positions[i, :n]) for i, n in enumerate(counts)]
 
 
 class Extractor(nn.Module):
-    """Turns uint8 pixels (B, H, W, C) into `LocalFeatures`, or overrides `map`."""
+    """A source of local features with `dim` channels.
+
+    A subclass turns uint8 pixels (B, H, W, C) into `LocalFeatures` in `forward`, or overrides `map`.
+    """
 
     config: dict[str, Any]  # the constructor's arguments, as JSON
     dim: int
@@ -62,15 +70,19 @@ class Extractor(nn.Module):
         device: torch.device,
         label: str = "Embedding",
     ) -> Iterator[list[Result]]:
-        """`map_batches` on local features in place of pixels."""
+        """Decode `images`, extract their features batch by batch, and apply `function` to each batch.
+
+        `function` gives one result for each image. They come in the order of `images`, in lists of some images each.
+        """
         return map_batches(lambda pixels: function(self(pixels)), images, sizing, device, self.grey, label)
 
     def each(self, images: Sequence[Source], sizing: Sizing, device: torch.device) -> Iterator[ImageFeatures]:
+        """The features of each of `images`, in order."""
         return chain.from_iterable(self.map(LocalFeatures.split, images, sizing, device, "Local features"))
 
 
 def grid_positions(xs: Tensor, ys: Tensor, batch: int) -> Tensor:
-    """(B, N, 2), row by row."""
+    """The positions (B, N, 2), row by row, of a grid whose columns lie at `xs` and whose rows at `ys`."""
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1).flatten(0, 1).expand(batch, -1, -1)
 
 

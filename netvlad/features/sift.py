@@ -14,12 +14,17 @@ from netvlad.images.sizing import Sizing
 SIFT_PIXELS = 512 * 384  # OpenCV doubles each side before it detects
 
 
-def root(histograms: Tensor) -> Tensor:
-    """Unit vectors whose dot product is the Hellinger kernel of the histograms."""
+def root_sift(histograms: Tensor) -> Tensor:
+    """(..., 128) to unit vectors whose dot product is the Hellinger kernel of the histograms."""
     return torch.nn.functional.normalize(histograms, p=1, dim=-1).sqrt()
 
 
 class Sift(Extractor):
+    """OpenCV's SIFT, as RootSIFT: the `max_features` strongest keypoints whose contrast reaches `contrast`.
+
+    The default is a quarter of OpenCV's threshold, so that dim and blurred photos have features too.
+    """
+
     dim = 128
 
     def __init__(self, max_features: int = 1500, contrast: float = 0.01) -> None:
@@ -27,6 +32,7 @@ class Sift(Extractor):
         self.config = {"max_features": max_features, "contrast": contrast}
 
     def expected_count(self, pixels: int) -> int:
+        """The most that an image of any size has, but for ties."""
         return self.config["max_features"]
 
     def map(
@@ -43,9 +49,11 @@ class Sift(Extractor):
             return self.detect(decode(image, sizing, grey=True))
 
         for window in load_windows(load, images, sizing, device.type != "cpu", label):
-            descriptors = (root(torch.from_numpy(histograms).to(device)) for histograms, _ in window)
-            found = zip(descriptors, (torch.from_numpy(xy).to(device) for _, xy in window), strict=True)
-            yield [result for x, xy in found for result in function(LocalFeatures(x[None], xy[None]))]
+            results: list[Result] = []
+            for histograms, positions in window:
+                descriptors = root_sift(torch.from_numpy(histograms).to(device))
+                results += function(LocalFeatures(descriptors[None], torch.from_numpy(positions).to(device)[None]))
+            yield results
 
     def detect(self, grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Histograms (N, 128) and positions (N, 2) of the strongest features of one image (H, W, 1)."""
@@ -55,4 +63,5 @@ class Sift(Extractor):
         points, histograms = sift.detectAndCompute(grey, None)
         if not points:
             return np.zeros((0, self.dim), np.float32), np.zeros((0, 2), np.float32)
-        return histograms, (cv2.KeyPoint_convert(points) + 0.5) / np.array(grey.shape[1::-1], np.float32)
+        height, width = grey.shape[:2]
+        return histograms, (cv2.KeyPoint_convert(points) + 0.5) / np.array([width, height], np.float32)

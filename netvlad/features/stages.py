@@ -1,4 +1,4 @@
-"""The pieces that backbones are made of, with batch norm and layer scale folded into the weights.
+"""The pieces that ResNets, VGGs and DINOv2 are made of, with batch norm and layer scale folded into the weights.
 
 A model file lists its stages as plain JSON, so it loads without timm and outlives timm's releases.
 """
@@ -9,6 +9,8 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from netvlad.features import winograd
 
 
 class Affine(nn.Module):
@@ -21,17 +23,25 @@ class Affine(nn.Module):
 
 
 class Conv(Affine):
+    """A 2D convolution whose weight has `shape` (K, C / groups, height, width)."""
+
     def __init__(self, shape: Sequence[int], stride: int, padding: int, groups: int) -> None:
         super().__init__(*shape)
         self.stride, self.padding, self.groups = stride, padding, groups
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) to (B, K, H', W'), by Winograd's algorithm where that is faster."""
+        if self.stride == self.padding == 1 and winograd.is_faster(x, self.weight):
+            return winograd.convolve(x, self.weight, self.bias)
         return F.conv2d(x, self.weight, self.bias, self.stride, self.padding, groups=self.groups)
 
     def activated(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """ReLU of the convolution plus `residual`: one kernel on a GPU, where no gradient is needed."""
         if not _fusable(x):
-            return (self(x) if residual is None else self(x).add_(residual)).relu_()
+            y = self(x)
+            if residual is not None:
+                y.add_(residual)
+            return y.relu_()
         weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
         geometry = [self.stride] * 2, [self.padding] * 2, [1, 1], self.groups
         if residual is None:
@@ -40,6 +50,7 @@ class Conv(Affine):
 
 
 def _fusable(x: Tensor) -> bool:
+    """Whether cuDNN's fused kernels can run. They have no backward pass."""
     has_cudnn = x.is_cuda and torch.backends.cudnn.enabled and not torch.version.hip  # ROCm's devices say cuda too
     return has_cudnn and not torch.is_grad_enabled()
 
@@ -54,12 +65,18 @@ def _max_pool(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
 
 
 class Linear(Affine):
+    """A linear layer with a weight (out, in)."""
+
     def forward(self, x: Tensor) -> Tensor:
+        """(..., in) to (..., out)."""
         return F.linear(x, self.weight, self.bias)
 
 
 class Norm(Affine):
+    """Layer normalisation, with DINOv2's epsilon."""
+
     def forward(self, x: Tensor) -> Tensor:
+        """(..., D) to the same shape."""
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, eps=1e-6)
 
 
@@ -73,6 +90,7 @@ class ConvStage(nn.Module):
         self.stride = self.conv.stride * (pool[1] if pool else 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) to (B, dim, H / stride, W / stride)."""
         fused = self.relu and _fusable(x)
         x = self.conv.activated(x) if fused else self.conv(x)
         if self.pool:
@@ -92,31 +110,35 @@ class ResidualStage(nn.Module):
         self.stride = shortcut["stride"] if shortcut else 1
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, C, H, W) to (B, dim, H / stride, W / stride)."""
         *inner, last = cast(Iterable[Conv], self.convs)
         y = x
         for conv in inner:
             y = conv.activated(y)
-        return last.activated(y, self.shortcut(x)) if self.relu else last(y).add_(self.shortcut(x))
+        if self.relu:
+            return last.activated(y, self.shortcut(x))
+        return last(y).add_(self.shortcut(x))
 
 
 class PatchStage(nn.Module):
-    """(B, 3, H, W) to tokens (B, 1 + N, D): the class token, then the patches row by row."""
+    """A transformer's patch embedding. Its `grid` x `grid` position embedding is resized to fit each image."""
 
-    def __init__(self, conv: dict[str, Any], grid: int) -> None:
+    def __init__(self, conv: dict[str, Any], grid: int, prefix: int = 1) -> None:
         super().__init__()
-        self.conv = Conv(**conv)
+        self.conv, self.prefix = Conv(**conv), prefix
         self.dim, self.stride = len(self.conv.weight), self.conv.stride
-        self.class_token = nn.Parameter(torch.empty(1, 1, self.dim))
+        self.class_token = nn.Parameter(torch.empty(1, prefix, self.dim))
         self.position = nn.Parameter(torch.empty(1, self.dim, grid, grid))
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, 3, H, W) to tokens (B, prefix + N, D): the class token, any registers, then the patches row by row."""
         x = self.conv(x)
         x = x + F.interpolate(self.position, x.shape[2:], mode="bicubic", antialias=True)
         return torch.cat([self.class_token.expand(x.shape[0], -1, -1), x.flatten(2).mT], dim=1)
 
 
 class AttentionStage(nn.Module):
-    """A transformer block on tokens (B, 1 + N, D)."""
+    """A pre-norm transformer block: self-attention, then an MLP with `hidden` channels."""
 
     stride = 1
 
@@ -127,8 +149,10 @@ class AttentionStage(nn.Module):
         self.norm2, self.fc1, self.fc2 = Norm(dim), Linear(hidden, dim), Linear(dim, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Tokens (B, prefix + N, D) to the same shape, in float32."""
         x = x.float()  # the residual stream loses too much in 16 bits
-        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, tokens, D / heads)
         x = x + self.proj(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
 
@@ -143,17 +167,19 @@ class NormStage(nn.Module):
         self.dim, self.norm = dim, Norm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Tokens (B, prefix + N, D) to the same shape."""
         return self.norm(x.float())
 
 
 class ValueStage(NormStage):
-    """The values that a transformer block would attend to, in place of the whole block."""
+    """The value facet of a transformer block, as AnyLoc uses: its attention's V, in place of the whole block."""
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim)
         self.value = Linear(dim, dim)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Tokens (B, prefix + N, D) to their values, of the same shape."""
         return self.value(super().forward(x))
 
 

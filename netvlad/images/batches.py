@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from netvlad import signals
-from netvlad.devices import beside, send
+from netvlad.devices import prefetched, send
 from netvlad.images.decode import Source, UnreadableImage, decode
+from netvlad.images.extraction import expect_frames
 from netvlad.images.sizing import Sizing
 from netvlad.images.survey import decoded_size, read_all
 from netvlad.resources import free_memory
@@ -55,6 +56,7 @@ def load_windows(
     load: Callable[[Source], Loaded], images: Sequence[Source], sizing: Sizing, overlap: bool, label: str
 ) -> Iterator[list[Loaded]]:
     """`load` of each image, on threads, a few hundred at a time. With `overlap`, loading runs ahead."""
+    expect_frames(images)
     window = 2 * _full_gpu_batch(sizing)
     span = max(len(images), 1) if overlap else window
     spans = (images[start : start + span] for start in range(0, len(images), span))
@@ -93,7 +95,7 @@ def map_batches(
         return batches
 
     windows = load_windows(lambda image: decode(image, sizing, grey), images, sizing, device.type != "cpu", label)
-    for batches in beside(device, stack, windows):
+    for batches in prefetched(device, stack, windows):
         results: dict[int, Result] = {}
         for rows, pixels in batches:
             signals.check()

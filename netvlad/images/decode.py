@@ -8,23 +8,25 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from netvlad.errors import InputError, import_extra
 from netvlad.files import PathLike
 from netvlad.images.depth import grey_to_eight_bits, has_deep_colour, stretch_deep_colour
+from netvlad.images.extraction import frame_jpeg
 from netvlad.images.find import printable
+from netvlad.images.frames import as_frame
 from netvlad.images.profiles import srgb_transform
-from netvlad.images.sizing import Size, Sizing
+from netvlad.images.sizing import MAX_PIXELS, Size, Sizing
 
-Source = PathLike | bytes | Image.Image  # a path, a file's content, or an open image
+# The path of a file or of a video's frame, a file's content, an open image, or uint8 pixels (H, W, 3) or (H, W).
+Source = PathLike | bytes | Image.Image | np.ndarray
 
-MAX_PIXELS = 120_000_000
 DRAFT_MARGIN = 1.5  # JPEG's own reduction filters crudely, so the last step is left to the resize
 DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")  # bytes 8 to 12 of the file
@@ -37,16 +39,12 @@ TO_UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+ON_ITS_SIDE = 5, 6, 7, 8
 _LOADING = threading.Lock()  # a caller may pass one open image twice, and two threads must not both read its file
 
 
 class UnreadableImage(InputError):
     """The message is the image's path and the reason."""
-
-
-@cache
-def _enable_heic() -> None:
-    import_extra("pillow_heif", "heic").register_heif_opener()
 
 
 def regular_file(path: PathLike) -> PathLike:
@@ -57,14 +55,17 @@ def regular_file(path: PathLike) -> PathLike:
 
 
 def _open(source: PathLike | bytes) -> Image.Image:
+    if frame := as_frame(source):
+        source = frame_jpeg(frame)
     file = io.BytesIO(source) if isinstance(source, bytes) else regular_file(source)
     try:
         return Image.open(file)
     except Image.UnidentifiedImageError:
         if not _is_heic(source):
             raise
-    _enable_heic()
-    return Image.open(file)
+    if isinstance(file, io.BytesIO):
+        file.seek(0)
+    return import_extra("pillow_heif", "heic").HeifImageFile(file)  # registering it would change the caller's Pillow
 
 
 def _is_heic(source: PathLike | bytes) -> bool:
@@ -77,16 +78,23 @@ def _is_heic(source: PathLike | bytes) -> bool:
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
     """The image with only its header read. Decoding errors in the block become `UnreadableImage`."""
-    try:
+    with naming_damage(source):
         if isinstance(source, Image.Image):
             with _LOADING:
                 source.load()
             yield source
             return
-        with _open(source) as image:
+        with Image.fromarray(source) if isinstance(source, np.ndarray) else _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
+
+
+@contextmanager
+def naming_damage(source: Source) -> Iterator[None]:
+    """Turn the errors of reading an image into `UnreadableImage`."""
+    try:
+        yield
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"{_label(source)}: over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except Image.UnidentifiedImageError as error:
@@ -98,7 +106,7 @@ def opened(source: Source) -> Iterator[Image.Image]:
 def _label(source: Source) -> str:
     if isinstance(source, Image.Image):
         return printable(getattr(source, "filename", "") or "an open image")
-    return "image data" if isinstance(source, bytes) else printable(source)
+    return "image data" if isinstance(source, bytes | np.ndarray) else printable(source)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -113,7 +121,7 @@ def _orientation(image: Image.Image) -> int:
 
 def upright_size(image: Image.Image) -> Size:
     """Width and height once the EXIF orientation is applied."""
-    return (image.height, image.width) if _orientation(image) in (5, 6, 7, 8) else image.size
+    return (image.height, image.width) if _orientation(image) in ON_ITS_SIDE else image.size
 
 
 def decode(source: Source, sizing: Sizing, grey: bool = False) -> np.ndarray:
@@ -137,22 +145,22 @@ def _resized(image: Image.Image, sizing: Sizing, mode: str, own: bool) -> Image.
     """Upright and in `mode`. An image of our `own` is not loaded yet, and may be changed; a caller's may not."""
     if own and has_deep_colour(image):
         stretch_deep_colour(image)
-    original = upright_size(image)
-    size = sizing(original)
-    if own:
-        stored = size if original == image.size else size[::-1]
-        image.draft(mode, (int(stored[0] * DRAFT_MARGIN), int(stored[1] * DRAFT_MARGIN)))
-        bare = image.format == "JPEG" and image.mode == mode != "CMYK" and not image.getexif()
-        if bare and (pixels := _decode_bare_jpeg(image, original, size)) is not None:
-            return pixels
+    size = sizing(upright_size(image))
     # Pillow's exif_transpose also writes the EXIF anew, and fails if any other tag is malformed.
-    if (turn := TO_UPRIGHT.get(_orientation(image))) is not None:
+    turn = TO_UPRIGHT.get(_orientation(image))
+    if own:
+        stored_size, full_width = size[::-1] if _orientation(image) in ON_ITS_SIDE else size, image.width
+        image.draft(mode, (int(stored_size[0] * DRAFT_MARGIN), int(stored_size[1] * DRAFT_MARGIN)))
+        is_plain_jpeg = isinstance(image, JpegImageFile) and image.mode == mode != "CMYK"
+        if is_plain_jpeg and (pixels := _decode_jpeg(image, full_width, stored_size)) is not None:
+            return pixels if turn is None else _as_image(pixels).transpose(turn)
+    if turn is not None:
         image = image.transpose(turn)
     return _eight_bit(image, mode).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
 
 
-def _decode_bare_jpeg(image: Any, original: Size, size: Size) -> np.ndarray | None:
-    """Pillow's pixels, to within rounding, or None for a damaged file.
+def _decode_jpeg(image: Any, full_width: int, size: Size) -> np.ndarray | None:
+    """Pillow's pixels for a drafted image, to within rounding and not yet turned; or None for a damaged file.
 
     Pillow holds the GIL for so much of a small image that sixteen threads cannot feed a GPU. These calls free it.
     """
@@ -161,9 +169,12 @@ def _decode_bare_jpeg(image: Any, original: Size, size: Size) -> np.ndarray | No
 
     reductions = 0, cv2.IMREAD_REDUCED_GRAYSCALE_2, cv2.IMREAD_REDUCED_GRAYSCALE_4, cv2.IMREAD_REDUCED_GRAYSCALE_8
     colour = cv2.IMREAD_COLOR_RGB if image.mode == "RGB" else cv2.IMREAD_GRAYSCALE
-    halvings = round(math.log2(original[0] / image.width))
+    halvings = round(math.log2(full_width / image.width))
+    content = np.empty(image.fp.seek(0, os.SEEK_END), np.uint8)  # `read` would copy a large file twice
     image.fp.seek(0)
-    pixels = cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), reductions[halvings] | colour)
+    image.fp.readinto(content)
+    flags = reductions[halvings] | colour | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(content, flags)
     if pixels is None:
         return None
     if image.size == size:

@@ -1,4 +1,4 @@
-"""Find image files and name them."""
+"""Find image and video files, and name them."""
 
 import errno
 import logging
@@ -17,6 +17,10 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
     *(".bmp", ".gif", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
 )
+VIDEO_EXTENSIONS = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
+    *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".flv"),
+)
 HIDDEN = (".", "__MACOSX", "@eaDir")  # the last two hold macOS and Synology side files
 
 
@@ -30,15 +34,20 @@ def printable(path: PathLike) -> str:
     return str(path).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def images_in(folder: PathLike) -> list[str]:
-    """Absolute paths of the images at any depth, in natural order.
+def is_video(path: PathLike) -> bool:
+    """By its name."""
+    return os.fsdecode(path).lower().endswith(VIDEO_EXTENSIONS)
+
+
+def images_in(folder: PathLike, extensions: tuple[str, ...] = EXTENSIONS) -> list[str]:
+    """Absolute paths of the images at any depth, or of the files with other `extensions`, in natural order.
 
     Hidden files are passed over. So are loops of links, folders that cannot be read, pipes and the like, which a
     warning names. An image that is out of reach, such as a link whose target is gone, stays for the image check.
     """
     passed_over: list[str] = []
     try:
-        paths = list(_walk(absolute(folder), (), passed_over))
+        paths = list(_walk(absolute(folder), extensions, (), passed_over))
     except (FileNotFoundError, NotADirectoryError) as error:
         raise InputError(f"There is no folder {printable(folder)}. Check the path.") from error
     except OSError as error:
@@ -50,7 +59,7 @@ def images_in(folder: PathLike) -> list[str]:
     return paths
 
 
-def _walk(folder: str, above: tuple[Path, ...], passed_over: list[str]) -> Iterator[str]:
+def _walk(folder: str, extensions: tuple[str, ...], above: tuple[Path, ...], passed_over: list[str]) -> Iterator[str]:
     """`above` holds the real paths of the folders that led here."""
     real = Path(os.path.realpath(folder))
     if any(parent.is_relative_to(real) for parent in above):
@@ -59,13 +68,13 @@ def _walk(folder: str, above: tuple[Path, ...], passed_over: list[str]) -> Itera
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_order(entry.name)):
         if entry.name.startswith(HIDDEN):
             continue
-        named_as_image = entry.name.lower().endswith(EXTENSIONS)
+        named_as_image = entry.name.lower().endswith(extensions)
         try:
             if entry.is_file():  # known from the listing, so millions of files need no call each
                 if named_as_image:
                     yield entry.path
             elif stat.S_ISDIR(entry.stat().st_mode):
-                yield from _walk(entry.path, (*above, real), passed_over)
+                yield from _walk(entry.path, extensions, (*above, real), passed_over)
             elif named_as_image:
                 passed_over.append(f"{printable(entry.path)}: not a regular file")
         except OSError as error:
@@ -80,16 +89,30 @@ def absolute(path: PathLike) -> str:
     return os.path.abspath(path)  # noqa: PTH100
 
 
-def find_images(sources: Sequence[PathLike], root: PathLike | None = None) -> dict[str, str]:
-    """Name to path, for any mix of files and folders.
+def _photos_or_videos_in(folder: str) -> list[str]:
+    """A video among photos is most often a stray one from the same phone."""
+    paths = images_in(folder, EXTENSIONS + VIDEO_EXTENSIONS)
+    photos = [path for path in paths if not is_video(path)]
+    if photos and len(photos) < len(paths):
+        videos = [printable(path) for path in paths if is_video(path)]
+        log.warning(
+            "Note: %s has photos, so its %d videos are left out. Name a video itself to use it:%s",
+            *(printable(folder), len(videos), listing(videos, 3)),
+        )
+    return photos or paths
 
+
+def find_images(sources: Sequence[PathLike], root: PathLike | None = None) -> dict[str, str]:
+    """Name to path, for any mix of files and folders. A video stands as one file, whose frames are yet to be chosen.
+
+    A folder stands for its photos or, if it has none, for its videos.
     A name is the POSIX path relative to `root`, which defaults to the folder common to the sources.
     """
     paths: list[str] = []
     folders: list[PathLike] = []
     for source in map(absolute, sources):
         if os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises where it has no permission)
-            paths += images_in(source)
+            paths += _photos_or_videos_in(source)
             folders.append(source)
         elif os.path.lexists(source):  # a broken link is a damaged image, which can be skipped
             paths.append(source)
@@ -97,7 +120,8 @@ def find_images(sources: Sequence[PathLike], root: PathLike | None = None) -> di
         else:
             raise InputError(f"There is no file or folder {printable(source)}. Check the path.")
     if not paths:
-        raise InputError(f"There are no images in {', '.join(map(str, sources))}. Looked for: {' '.join(EXTENSIONS)}")
+        looked_for = " ".join(EXTENSIONS + VIDEO_EXTENSIONS)
+        raise InputError(f"There are no images in {', '.join(map(str, sources))}. Looked for: {looked_for}")
     root = absolute(root or os.path.commonpath(folders))
     for folder in folders:
         if not Path(folder).is_relative_to(root):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 Size = tuple[int, int]  # width, height
 
+MAX_PIXELS = 120_000_000  # of an image or a frame that is decoded
+
 
 @dataclass(frozen=True)
 class Sizing:

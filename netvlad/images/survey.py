@@ -11,8 +11,9 @@ from PIL import Image
 
 from netvlad.errors import InputError, listing
 from netvlad.files import write_text
-from netvlad.images.decode import Source, UnreadableImage, opened, regular_file, upright_size
-from netvlad.images.find import printable
+from netvlad.images.decode import Source, UnreadableImage, naming_damage, opened, regular_file, upright_size
+from netvlad.images.extraction import expect_frames
+from netvlad.images.frames import as_frame
 from netvlad.images.sizing import Size
 from netvlad.work import in_threads, progress
 
@@ -25,6 +26,8 @@ GROUP = 32  # images a task: reading one header costs less than handing it to a 
 
 
 class DamagedImages(InputError):
+    """Names each image that cannot be read, with the reason."""
+
     def __init__(self, reasons: Sequence[str]) -> None:
         super().__init__(
             f"Cannot read {len(reasons)} of the images. Repair or remove them, or leave them out with "
@@ -36,6 +39,7 @@ def survey(read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[di
     """By index: what `read` gives for the sound images, and what is wrong with the others."""
     facts: dict[int, Fact] = {}
     damage: dict[int, str] = {}
+    expect_frames(images)
 
     def read_group(start: int) -> int:
         group = images[start : start + GROUP]
@@ -74,10 +78,15 @@ def sound_images(
 
 
 def read_all(read: Callable[[Source], Fact], images: Sequence[Source]) -> list[Fact]:
+    """What `read` gives for each image, or an error that names all the damaged ones."""
     return list(sound_images(read, images).values())
 
 
 def header_size(source: Source) -> Size:
+    """Width and height when upright, with nothing decoded."""
+    if frame := as_frame(source):
+        with naming_damage(source):
+            return frame.video().size
     with opened(source) as image:
         return upright_size(image)
 
@@ -94,17 +103,17 @@ def decoded_size(source: Source) -> Size:
 
 def digest(source: Source) -> bytes:
     """An image's identity: a hash of its file, or of its pixels if it has none."""
-    if isinstance(source, Image.Image):
+    if isinstance(source, Image.Image | np.ndarray):
         content = source.tobytes()
     elif isinstance(source, bytes):
         content = source
     else:
-        try:
-            content = Path(regular_file(source)).read_bytes()
-        except OSError as error:
-            raise UnreadableImage(f"{printable(source)}: {error.strerror or error}") from error
+        frame = as_frame(source)
+        with naming_damage(source):
+            content = frame.digest() if frame else Path(regular_file(source)).read_bytes()
     return hashlib.sha256(content).digest()[: DIGEST.itemsize]
 
 
 def digests(images: Sequence[Source]) -> np.ndarray:
+    """(n,) of `DIGEST`."""
     return np.array(read_all(digest, images), DIGEST)

@@ -1,6 +1,5 @@
 """Other NetVLAD tools' weights as models, each with its own preprocessing, sign and flattening order."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from netvlad.images.sizing import Sizing
 from netvlad.model import Model
 from netvlad.whitening import Whitening
 
-VGG_CONVS = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
+VGG_CONVS = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)  # the convolutions' places among VGG16's layers
+AUTHORS_NETVLAD, AUTHORS_WHITENING = 30, 33  # and those of these layers in the authors' network
 RESNET_CHILDREN = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 OPENIBL_MEAN = [123.68, 116.779, 103.939]  # of RGB from 0 to 255, which is not divided by a deviation
 SOURCES = (
@@ -67,7 +67,8 @@ def _read_checkpoint(path: Path) -> tuple[dict[str, Tensor], set[str]]:
     """
     builders = {"scalar": np.float64(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
     allowed: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i4", "i8"))]
-    allowed += [(f, f"numpy.{core}.multiarray.{name}") for name, f in builders.items() for core in ("core", "_core")]
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
+        allowed += [(builder, f"{module}.{name}") for name, builder in builders.items()]
     try:
         with torch.serialization.safe_globals(allowed):
             saved = torch.load(path, "cpu", weights_only=True)
@@ -81,6 +82,7 @@ def _read_checkpoint(path: Path) -> tuple[dict[str, Tensor], set[str]]:
 
 
 def _take(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Remove the tensors under `prefix` from `state`, so that any left at the end are known to be extra."""
     return {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
 
 
@@ -100,6 +102,22 @@ def _caffe_vgg(features: Mapping[str, Tensor], mean: list[float]) -> Backbone:
     return backbone
 
 
+def _resnet(tensors: Mapping[str, Tensor]) -> Backbone:
+    """From a `Sequential` of torchvision's ResNet 18, 50 or 101, which have 2, 6 and 23 blocks in layer3."""
+    state = {}
+    for key, tensor in tensors.items():
+        child, dot, rest = key.partition(".")
+        state[RESNET_CHILDREN.get(child, child) + dot + rest] = tensor
+    if "layer3.6.conv1.weight" in state:
+        name = "resnet101"
+    elif "layer3.2.conv1.weight" in state:
+        name = "resnet50"
+    else:
+        name = "resnet18"
+    last_layer = "layer4" if any(key.startswith("layer4") for key in state) else "layer3"
+    return create_backbone(name, last_layer, True, state)
+
+
 def _assemble(sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], rest: Mapping[str, Tensor]) -> Model:
     """`tensors` are the layer's: `centroids` (K, D), `conv.weight` (K, D, 1, 1) and perhaps `conv.bias`."""
     names = {"centroids": "centroids", "conv.weight": "weight", "conv.bias": "bias"}
@@ -109,7 +127,8 @@ def _assemble(sizing: Sizing, backbone: Backbone, tensors: dict[str, Tensor], re
         raise InputError(f"The checkpoint has extra tensors, so it is some other network:{listing(extra)}")
     layer = NetVLAD(len(tensors["centroids"]), backbone.dim, bias="conv.bias" in tensors)
     try:
-        layer.load_state_dict({names[key]: t.flatten(1) if t.ndim == 4 else t for key, t in tensors.items()})
+        flat = {key: tensor.flatten(1) if tensor.ndim == 4 else tensor for key, tensor in tensors.items()}
+        layer.load_state_dict({names[key]: tensor for key, tensor in flat.items()})
     except RuntimeError as error:
         raise InputError(f"The NetVLAD layer does not fit the backbone's {backbone.dim} channels.") from error
     return Model(sizing, backbone, layer)
@@ -133,13 +152,14 @@ def _stretched(backbone: Backbone) -> Sizing:
     return Sizing(640 * 480, backbone.stride, stretch=(640, 480))
 
 
-def _unsnapped(pixels: int) -> Sizing:
+def _at_own_size(pixels: int) -> Sizing:
     """These tools take an image at its own size."""
     return Sizing(pixels, enlarge=False, shortest=16)
 
 
 def _from_nanne(state: dict[str, Tensor]) -> Model:
-    return _assemble(_unsnapped(640 * 480), _vgg(_take(state, "encoder.")), _take(state, "pool."), state)
+    backbone = _vgg(_take(state, "encoder."))
+    return _assemble(_at_own_size(640 * 480), backbone, _take(state, "pool."), state)
 
 
 def _from_patchnetvlad(state: dict[str, Tensor]) -> Model:
@@ -160,18 +180,13 @@ def _from_openibl(state: dict[str, Tensor]) -> Model:
 
 def _from_benchmark(state: dict[str, Tensor]) -> Model:
     tensors = _take(state, "backbone.")
-    if "1.weight" not in tensors:  # no batch norm after the first convolution
-        backbone = _vgg(tensors)
-    else:
-        named = {re.sub(r"^\d+", lambda m: RESNET_CHILDREN.get(m[0], m[0]), key): t for key, t in tensors.items()}
-        deep = "layer3.2.conv1.weight" in named
-        name = "resnet101" if "layer3.6.conv1.weight" in named else "resnet50" if deep else "resnet18"
-        last = "layer4" if any(key.startswith("layer4") for key in named) else "layer3"
-        backbone = create_backbone(name, last, True, named)
+    has_batch_norm = "1.weight" in tensors
+    backbone = _resnet(tensors) if has_batch_norm else _vgg(tensors)
     return _assemble(_stretched(backbone), backbone, _take(state, "aggregation."), state)
 
 
 def _from_authors(path: Path) -> Model:
+    """From a MatConvNet struct, whose kernels are (height, width, in, out)."""
     from scipy.io import loadmat
 
     try:
@@ -186,7 +201,7 @@ def _from_authors(path: Path) -> Model:
         for index in VGG_CONVS:
             kernel, features[f"{index}.bias"] = layers.pop(index)
             features[f"{index}.weight"] = kernel.permute(3, 2, 0, 1)
-        (assignment, minus_centres), (projection, bias) = layers.pop(30), layers.pop(33)
+        (assignment, minus_centres), (projection, bias) = layers.pop(AUTHORS_NETVLAD), layers.pop(AUTHORS_WHITENING)
         dim, clusters = assignment.shape
         # The authors flatten as d * K + k, and this package as k * D + d.
         directions = projection.reshape(dim, clusters, len(bias)).permute(2, 1, 0).flatten(1)
@@ -194,6 +209,7 @@ def _from_authors(path: Path) -> Model:
         raise InputError(f"{path} is damaged or lacks a layer of the authors' VGG16 struct ({error!r}).") from error
     backbone = _caffe_vgg(features, mean)
     tensors = {"centroids": -minus_centres.T, "conv.weight": assignment.T}
-    model = _assemble(_unsnapped(1024 * 768), backbone, tensors, {f"layer {i}": t[0] for i, t in layers.items()})
+    extra = {f"layer {index}": weights[0] for index, weights in layers.items()}
+    model = _assemble(_at_own_size(1024 * 768), backbone, tensors, extra)
     model.whitening = _whitening(model.dim, {"weight": directions[..., None, None], "bias": bias})
     return model

@@ -1,7 +1,9 @@
 """Faults in a data set, found before time is spent on it."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -10,14 +12,15 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 from netvlad.errors import InputError, listing
-from netvlad.files import write_figure
 from netvlad.images.survey import digest, survey
+from netvlad.places.checked import SPLITS
 from netvlad.places.geography import earth_centred
+from netvlad.places.grouping import within
 from netvlad.places.places import Places, Split
 
 FAR = 500_000  # metres from the middle of the data
-PLAUSIBLE_LATITUDES = (-60, 80)
-HIGH_CHANCE = 50  # percent
+PLAUSIBLE_LATITUDES = (-60, 80)  # beyond these lie no towns, so the number is more likely a longitude
+HIGH_CHANCE = 50  # percent: the Recall@1 of a random order at which a split is called too easy
 DEGREE_STEP = 0.01  # photos this close are a kilometre apart if the numbers are degrees
 
 
@@ -31,19 +34,35 @@ def duplicates(paths: Sequence[str]) -> list[list[int]]:
             continue  # the image check names it
     suspects = [row for rows in by_length.values() if len(rows) > 1 for row in rows]
     by_content = defaultdict(list)
-    for index, content in survey(digest, [paths[row] for row in suspects])[0].items():
+    contents, _ = survey(digest, [paths[row] for row in suspects])
+    for index, content in contents.items():
         by_content[content].append(suspects[index])
     return [rows for rows in by_content.values() if len(rows) > 1]
 
 
-def refuse_shared_images(splits: Sequence[Split]) -> None:
-    paths = [path for split in splits for path in split.paths]
-    owners = [split.name for split in splits for _ in split.paths]
-    shared = [
-        " = ".join(f"{paths[row]} ({owners[row]})" for row in rows)
-        for rows in duplicates(paths)
-        if len({owners[row] for row in rows}) > 1
-    ]
+def refuse_shared_images(splits: Sequence[Split], unopened: Sequence[str] = ()) -> None:
+    """Raise `InputError` if the same file content is in two splits.
+
+    `unopened` are training images, too many to read. Only those that seem to be a held-out file are compared.
+    """
+    paths, owners, held_out = [], [], []
+    compared = set()
+    for split in splits:
+        paths += split.paths
+        owners += [split.name] * len(split.paths)
+        if split.name == "train":
+            compared.update(split.paths)
+        else:
+            held_out += split.paths
+    rest = [path for path in unopened if path not in compared]
+    if rest:
+        suspects = _likely_copies(rest, held_out)
+        paths += suspects
+        owners += ["train"] * len(suspects)
+    shared = []
+    for rows in duplicates(paths):
+        if len({owners[row] for row in rows}) > 1:
+            shared.append(" = ".join(f"{paths[row]} ({owners[row]})" for row in rows))
     if shared:
         raise InputError(
             f"The splits share {len(shared)} images, which would inflate recall. "
@@ -51,9 +70,33 @@ def refuse_shared_images(splits: Sequence[Split]) -> None:
         )
 
 
+def _likely_copies(paths: Sequence[str], originals: Sequence[str]) -> list[str]:
+    """The `paths` that are linked to one of `originals`, or have its name and length. No file is opened."""
+    known: dict[int | str, set[int]] = defaultdict(set)  # the lengths of the originals, by inode and by name
+    for path in originals:
+        with suppress(OSError):
+            status = Path(path).stat()
+            known[status.st_ino].add(status.st_size)
+            known[path.rpartition(os.sep)[2]].add(status.st_size)
+    wanted, found = set(paths), []
+    for folder in sorted({path.rpartition(os.sep)[0] for path in paths}):
+        with suppress(OSError), os.scandir(folder or os.sep) as entries:  # a listing has the inodes, with no call each
+            for entry in entries:
+                with suppress(OSError):
+                    inode = entry.stat().st_ino if entry.is_symlink() else entry.inode()
+                    lengths = [*known.get(inode, ()), *known.get(entry.name, ())]
+                    if lengths and entry.path in wanted and entry.stat().st_size in lengths:
+                        found.append(entry.path)
+    return sorted(found)
+
+
 def position_warnings(places: Places) -> Iterator[str]:
+    """Signs of wrong positions: no GPS fix, latitude and longitude swapped, or degrees taken for metres."""
+    if places.labels is not None:
+        return
     if places.geographic is not None:
-        if (zero := ~places.geographic.any(1)).any():
+        zero = ~places.geographic.any(1)
+        if zero.any():
             yield f"{zero.sum()} images lie at (0, 0), as with no GPS fix:{listing(places.paths[zero].tolist())}"
         middle = np.median(places.positions, axis=0)
         far = np.linalg.norm(places.positions - middle, axis=1) > FAR
@@ -78,7 +121,8 @@ def _look_like_degrees(places: Places) -> bool:
     spots = np.unique(places.positions[:: len(places) // 10_000 + 1, :2], axis=0)
     if len(spots) < 2 or np.abs(spots).max() > 180:
         return False
-    return bool(np.median(cKDTree(spots).query(spots, 2)[0][:, 1]) < DEGREE_STEP)
+    distances, _ = cKDTree(spots).query(spots, 2)  # the nearest to each spot is itself
+    return bool(np.median(distances[:, 1]) < DEGREE_STEP)
 
 
 def copied_queries(split: Split) -> list[str]:
@@ -94,40 +138,50 @@ def copied_queries(split: Split) -> list[str]:
 
 def with_caveats(split: Split) -> Split:
     """The split, with all that would make a result on it mean less than it seems to."""
-    everything = Places(
-        np.array(split.paths, object),
-        np.concatenate([split.database.positions, split.queries.positions]),
-        geographic=None
-        if split.database.geographic is None
-        else np.concatenate([split.database.geographic, split.queries.geographic]),
-        radius=split.radius,
-        unit=split.database.unit,
-    )
-    found = [*position_warnings(everything), *easy_split_warnings(split), *copied_queries(split)]
+    database, queries, doubts = split.database, split.queries, []
+    if database.labels is None:
+        everything = Places(
+            split.paths,
+            np.concatenate([database.positions, queries.positions]),
+            geographic=split.geographic,
+            radius=split.radius,
+            unit=database.unit,
+        )
+        doubts = list(position_warnings(everything))
+    found = [*doubts, *easy_split_warnings(split), *copied_queries(split)]
     return replace(split, caveats=(*split.caveats, *found))
 
 
 def split_warnings(split: Split) -> Iterator[str]:
+    """Warn of queries that have no positive, and then of what makes the split too easy."""
     unit = split.database.unit
-    if lonely := int((split.positives == 0).sum()):
+    unmatched = int((split.positives == 0).sum())
+    if unmatched and split.queries.labels is not None:
+        labels = listing(sorted({label or "(no label)" for label in split.queries.labels[split.positives == 0]}))
+        yield f"{unmatched} {split.name} queries have no database image of their place. Check these labels:{labels}"
+    elif unmatched:
         helpful = np.ceil(np.median(split.nearest()[split.positives == 0]))
         yield (
-            f"{lonely} {split.name} queries have no database image within {split.radius:g} {unit}. "
+            f"{unmatched} {split.name} queries have no database image within {split.radius:g} {unit}. "
             f"A radius of {helpful:,.0f} {unit} would give one to half of them."
         )
     yield from easy_split_warnings(split)
 
 
 def easy_split_warnings(split: Split) -> Iterator[str]:
-    if (chance := split.chance_recall(1)) >= HIGH_CHANCE:
+    """Warn if chance alone scores high, or if some queries' only positives are from their own visit."""
+    chance = split.chance_recall(1)
+    if chance >= HIGH_CHANCE:
+        advice = "Lower data.radius or data.tolerance, or add" if split.database.labels is None else "Add"
         yield (
             f"A random {split.name} database image is a right answer {chance:.0f}% of the time, so recall says little. "
-            "Lower data.radius or data.tolerance, or add places."
+            f"{advice} places."
         )
     if split.queries.visits is not None:
         queries, database, _ = split.pairs(split.radius)
         revisited = np.unique(queries[~split.same_visit(queries, database)])
-        if same := int((split.positives > 0).sum()) - len(revisited):
+        same = int((split.positives > 0).sum()) - len(revisited)
+        if same:
             yield (
                 f"{same} {split.name} queries have positives from the same visit only. "
                 "Those are easy to find and teach little: add photos from another day."
@@ -135,30 +189,19 @@ def easy_split_warnings(split: Split) -> Iterator[str]:
 
 
 def overlap_warnings(places: Places) -> Iterator[str]:
+    """Warn of two splits that show the same ground."""
     for first, second in combinations(places.split_names, 2):
         one, other = (places[np.asarray(places.splits) == name] for name in (first, second))
-        gaps = one.tree.query(other.positions, distance_upper_bound=places.radius + 1, workers=-1)[0]
-        if close := int((gaps <= places.radius).sum()):
-            yield f"The splits overlap: {close} {second} images lie within {places.radius:g} {places.unit} of {first}."
+        close = int(within(one.positions, other.positions, places.radius).sum())
+        if close:
+            where = f"lie {places.rule} of" if places.labels is None else "show places of"
+            yield f"The splits overlap: {close} {second} images {where} {first}."
 
 
-def quick_warnings(places: Places) -> list[str]:
-    """What positions and times alone reveal."""
-    by_split = [warning for name in places.split_names for warning in split_warnings(places.split(name))]
+def quick_warnings(places: Places, searched: Sequence[str] = SPLITS) -> list[str]:
+    """All warnings that need no image opened. Roles are checked only in the splits that are `searched`."""
+    by_split: list[str] = []
+    for name in places.split_names:
+        if name in searched:
+            by_split += split_warnings(places.split(name))
     return [*position_warnings(places), *by_split, *overlap_warnings(places)]
-
-
-def plot_splits(places: Places, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 7), layout="constrained")
-    axes = figure.subplots()
-    labels = np.full(len(places), "all") if places.splits is None else places.splits
-    is_query = np.zeros(len(places), bool) if places.is_query is None else places.is_query
-    for name, colour in {"all": "C0", "train": "C0", "val": "C1", "test": "C2", "": "lightgrey"}.items():
-        for role, rows, style in (("database", ~is_query, "o"), ("queries", is_query, "+")):
-            if len(points := places.plane[rows & (labels == name)]):
-                axes.plot(*points.T, style, color=colour, markersize=4, alpha=0.5, label=f"{name or 'unused'} {role}")
-    axes.set(aspect="equal", adjustable="datalim", xlabel=f"east ({places.unit})", ylabel=f"north ({places.unit})")
-    figure.legend(loc="outside upper center", ncols=4)
-    write_figure(path, figure, dpi=120)

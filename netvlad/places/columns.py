@@ -9,7 +9,11 @@ from netvlad.errors import InputError
 
 
 def _words(values: Mapping[str, float]) -> dict[str, float]:
-    return {word: value for words, value in values.items() for word in words.split()}
+    """`{"m metre": 1}` as `{"m": 1, "metre": 1}`."""
+    table: dict[str, float] = {}
+    for words, value in values.items():
+        table |= dict.fromkeys(words.split(), value)
+    return table
 
 
 METRES = _words(
@@ -38,10 +42,10 @@ DEGREES = _words(
 )
 SECONDS = _words(
     {
-        "s sec secs seconds": 1,
-        "ms msec millis milliseconds": 1e-3,
-        "us usec micros microseconds": 1e-6,
-        "ns nsec nanos nanoseconds": 1e-9,
+        "s sec secs second seconds": 1,
+        "ms msec millis millisecond milliseconds": 1e-3,
+        "us usec micros microsecond microseconds": 1e-6,
+        "ns nsec nanos nanosecond nanoseconds": 1e-9,
         "min minutes": 60,
         "h hours": 3600,
         "days": 86_400,
@@ -57,6 +61,8 @@ REMARK = re.compile(
 
 
 class Column(NamedTuple):
+    """One kind of column: the names that it goes by, and the factor that each word after its name stands for."""
+
     spellings: str  # without case or punctuation; of two in one header, the earlier wins
     units: Mapping[str, float] = {}
     signs: Mapping[str, float] = {}
@@ -67,9 +73,16 @@ COLUMNS = {
         "path filepath imagepath imgpath sourcefile filename file imagefile image imagename img photo name "
         "imagefilename photoname label photoid"
     ),
-    "latitude": Column("latitude lat gpslatitude gpslat ylatitude ylat ydeg ydegrees", DEGREES, NORTH),
+    "latitude": Column(
+        "latitude lat gpslatitude gpslat ylatitude ylat ydeg ydegrees gpslatdeg fieldlatitude positionlat",
+        DEGREES,
+        NORTH,
+    ),
     "longitude": Column(
-        "longitude lon lng long gpslongitude gpslon gpslng xlongitude xlon xlong xdeg xdegrees", DEGREES, EAST
+        "longitude lon lng long gpslongitude gpslon gpslng xlongitude xlon xlong xdeg xdegrees gpslong gpslongdeg "
+        "fieldlongitude positionlong",
+        DEGREES,
+        EAST,
     ),
     "north_south": Column("gpslatituderef latituderef latref latitudehemisphere lathemisphere latdir ns hemisphere"),
     "east_west": Column("gpslongituderef longituderef lonref lngref longitudehemisphere lonhemisphere londir ew"),
@@ -79,6 +92,7 @@ COLUMNS = {
     "qw": Column("qw"),
     "zone": Column("utmzone utmzonenumber zonenumber zone"),
     "band": Column("utmzoneletter zoneletter utmletter utmband latitudeband"),
+    "place": Column("place placeid placelabel landmark landmarkid"),
     "split": Column("split set subset"),
     "role": Column("role"),
     "session": Column("session visit traversal run sessionid sequenceid"),
@@ -89,36 +103,42 @@ COLUMNS = {
     ),
     "heading": Column("heading yaw bearing compass compassangle direction gpsimgdirection azimuth", DEGREES),
 }
+# A track must have a time. In a table of images these may be something else, such as a pose's translation `t[0]`.
+TRACK_TIMES = "utc timeutc utctime datetimeutc unixtime t seconds sec secs elapsed elapsedtime secondselapsed"
 
 
 class Header(NamedTuple):
     """One column as a file names it."""
 
-    at: int
+    at: int  # its place in the row, from 0
     text: str
     spelling: str
     notes: tuple[str, ...]  # the words in its brackets or after its name
     repeated: bool = False  # another column has the same name
 
 
-def find_columns(cells: Sequence[str]) -> dict[str, Header]:
+def find_columns(cells: Sequence[str], key: str = "path") -> dict[str, Header]:
     """The known columns of a header row. `GPS Latitude (deg)`, `EXIF:GPSLatitude` and `lat_deg` are all latitudes."""
     parsed = [_split_header(cell) for cell in cells]
     found = {}
     for name, column in COLUMNS.items():
-        spellings, matches = column.spellings.split(), []
+        spellings = column.spellings.split()
+        if name == key == "time":
+            spellings += TRACK_TIMES.split()
+        matches = []
         for at, (group, words, brackets) in enumerate(parsed):
-            stem = list(words)
+            stem = list(words)  # less any units and hemispheres at its end
             while "".join(stem) not in spellings and stem and (stem[-1] in column.units or stem[-1] in column.signs):
                 stem.pop()
+            suffixes = words[len(stem) :]
             for spelling in ("".join(stem), "".join(words + brackets)):
                 if spelling in spellings:
-                    header = Header(at, cells[at].strip(), spelling, (*words[len(stem) :], *brackets))
-                    matches.append(((spellings.index(spelling), group, words[len(stem) :]), header))
+                    priority = spellings.index(spelling), group, suffixes
+                    matches.append((priority, Header(at, cells[at].strip(), spelling, (*suffixes, *brackets))))
                     break
-        matches.sort()
         if matches:
-            found[name] = matches[0][1]._replace(repeated=len(matches) > 1 and matches[0][0] == matches[1][0])
+            (best_priority, best), *others = sorted(matches)
+            found[name] = best._replace(repeated=any(priority == best_priority for priority, _ in others))
     return found
 
 
@@ -147,13 +167,17 @@ def unit_of(name: str, header: Header, where: object) -> float | None:
 
 
 def is_south_or_west(name: str, header: Header) -> bool:
-    """As in `longitude (W)`."""
+    """Whether the header says that positive numbers lie south or west, as in `longitude (W)`."""
     signs = COLUMNS[name].signs
     return {signs[note] for note in header.notes if note in signs} == {-1}
 
 
-def missing_columns(found: Mapping[str, Header]) -> list[str]:
-    """What a table with these columns still needs."""
-    pairs = (("latitude", "longitude"), ("x", "y"))
-    position = min(([name for name in pair if name not in found] for pair in pairs), key=len)
-    return position if "path" in found else ["path", *position]
+def missing_columns(found: Mapping[str, Header], key: str = "path") -> list[str]:
+    """What a table with these columns still needs. A row needs its position, and the column `key`: path or time."""
+    geographic = [name for name in ("latitude", "longitude") if name not in found]
+    metric = [name for name in ("x", "y") if name not in found]
+    position = min(geographic, metric, key=len)
+    if "place" in found and len(position) == 2:  # half a position is more likely a misspelling
+        position = []
+    has_key = key in found or (key == "time" and "date" in found)
+    return position if has_key else [key, *position]

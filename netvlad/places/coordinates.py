@@ -9,14 +9,21 @@ from netvlad.places.columns import EAST, NORTH, is_south_or_west
 from netvlad.places.geography import earth_centred, from_projection, from_utm
 from netvlad.places.sheet import BLANKS, Sheet
 
-UTM_EASTINGS = 100_000, 900_000
+UTM_EASTINGS = 100_000, 900_000  # metres: every zone lies between these
 BAND_S_NORTHINGS = 3_500_000, 4_500_000  # 32 to 40 degrees north
 ZONE = re.compile(r"(?:UTM)?\s*(?:ZONE)?\s*(-?)0?([1-9]|[1-5]\d|60)(?:\.0)?\s*(NORTH|SOUTH|[C-X]?)")
 NO_SIGN = dict.fromkeys(BLANKS | {"unknown ()"}, 1.0)  # the last is exiftool's, for an empty tag
 
 
+def has_coordinates(sheet: Sheet) -> bool:
+    """Whether the table has latitude and longitude, or x and y. It may have place labels instead."""
+    return ("latitude" in sheet and "longitude" in sheet) or ("x" in sheet and "y" in sheet)
+
+
 def read_coordinates(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
     """Metres (n, 3), and latitude and longitude (n, 2) if they are known. A row with no fix is NaN."""
+    if not has_coordinates(sheet):
+        raise InputError(f"{sheet.path} has no positions. Add the columns latitude and longitude, or x and y.")
     geographic: np.ndarray | None
     if "latitude" in sheet and "longitude" in sheet:
         names = ["latitude", "longitude"]
@@ -37,10 +44,10 @@ def read_coordinates(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _degrees(sheet: Sheet) -> np.ndarray:
     geographic = sheet.numbers(["latitude", "longitude"], small=True)
-    for place, (name, side, signs) in enumerate([("latitude", "north_south", NORTH), ("longitude", "east_west", EAST)]):
-        negative = _marked_negative(sheet, side, signs) | is_south_or_west(name, sheet.headers[name])
-        # Not a change of sign: exiftool may give both a minus and an S.
-        geographic[negative, place] = -np.abs(geographic[negative, place])
+    south = _marked_negative(sheet, "north_south", NORTH) | is_south_or_west("latitude", sheet.headers["latitude"])
+    west = _marked_negative(sheet, "east_west", EAST) | is_south_or_west("longitude", sheet.headers["longitude"])
+    negative = np.column_stack([south, west])
+    geographic[negative] = -np.abs(geographic[negative])  # not a change of sign: exiftool may give a minus and an S
     return geographic
 
 
@@ -52,6 +59,7 @@ def _marked_negative(sheet: Sheet, column: str, signs: dict[str, float]) -> np.n
 
 
 def _metres(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
+    """`read_coordinates` for a table of x and y."""
     if sheet.headers["x"].spelling == "tx" and "qw" in sheet and sheet.headers["qw"].at < sheet.headers["x"].at:
         raise InputError(
             f"{sheet.path}: after qw, the column tx is usually a world-to-camera translation, not a position. "
@@ -74,6 +82,7 @@ def _metres(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def _projected(sheet: Sheet, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """`read_coordinates` for x and y in the coordinate system that the file names."""
     own_units = [sheet.unit("x") or 1, sheet.unit("y") or 1]  # the coordinate system has its unit already
     try:
         geographic, unit = from_projection(positions[:, :2] / own_units, sheet.projection)
@@ -83,7 +92,9 @@ def _projected(sheet: Sheet, positions: np.ndarray) -> tuple[np.ndarray, np.ndar
         ) from error
     if geographic is not None:
         geographic[np.isnan(positions[:, :2]).any(1)] = np.nan
-    return positions if sheet.unit("x") else positions * unit, geographic
+    if not sheet.unit("x"):
+        positions = positions * unit
+    return positions, geographic
 
 
 def _across_zones(sheet: Sheet, east_north: np.ndarray) -> np.ndarray | None:
@@ -95,7 +106,7 @@ def _across_zones(sheet: Sheet, east_north: np.ndarray) -> np.ndarray | None:
     found = [ZONE.fullmatch(text.upper()) for text in distinct]
     zones = np.array([int(zone[1] + zone[2]) if zone else 0 for zone in found])[inverse]
     letters = np.array([zone[3] if zone else "" for zone in found])[inverse]
-    south = (letters == "SOUTH") | ((letters != "") & (letters < "N"))
+    south = (letters == "SOUTH") | ((letters != "") & (letters < "N"))  # the bands C to M
     # S is a band in the north, or stands for south. The northings tell which.
     northings = east_north[letters == "S", 1]
     if ((northings < BAND_S_NORTHINGS[0]) | (northings > BAND_S_NORTHINGS[1])).any():

@@ -8,10 +8,11 @@ import numpy as np
 from netvlad.errors import InputError
 from netvlad.files import PathLike
 from netvlad.images.find import absolute
+from netvlad.places.checked import SPLITS
 from netvlad.places.geography import on_the_ground
-from netvlad.places.places import SPLITS, Places
+from netvlad.places.places import Places
 
-TOKYO247_VIEWS = 12
+TOKYO247_VIEWS = 12  # database images that are cut from each panorama, and listed together
 DATABASE_FOLDERS = ["images", "database", "."]
 QUERY_FOLDERS = ["queries_real", "queries", "query", "247query_subset_v2"]
 
@@ -22,14 +23,7 @@ def read_dbstruct(name: str, root: PathLike, structs: PathLike | None = None, ra
     if not base.is_dir():
         raise InputError(f"There is no folder {root}. Check data.root.")
     folders = [Path(structs)] if structs else [base / "datasets", base]
-    present = {file.name.lower(): file for folder in folders for file in folder.glob("*.mat")}
-    wanted = {"test": "tokyo247.mat"} if name == "tokyo247" else {s: f"{name}_{s}.mat" for s in SPLITS}
-    files = {split: present[file] for split, file in wanted.items() if file in present}
-    if not files:
-        raise InputError(
-            f"Found none of {', '.join(wanted.values())} in {' or '.join(map(str, folders))}. "
-            "Put the authors' dbStruct files there, or name their folder with data.structs=DIR."
-        )
+    files = _find_structs(name, folders)
     paths: list[str] = []
     positions, splits, is_query, dates = [], [], [], []
     for split, file in files.items():
@@ -60,13 +54,31 @@ def read_dbstruct(name: str, root: PathLike, structs: PathLike | None = None, ra
     )
 
 
+def _find_structs(name: str, folders: list[Path]) -> dict[str, Path]:
+    """The .mat file of each split of `name` that has one."""
+    present: dict[str, Path] = {}
+    for folder in folders:
+        present |= {file.name.lower(): file for file in folder.glob("*.mat")}
+    wanted = {"test": "tokyo247.mat"} if name == "tokyo247" else {split: f"{name}_{split}.mat" for split in SPLITS}
+    files = {split: present[file] for split, file in wanted.items() if file in present}
+    if not files:
+        raise InputError(
+            f"Found none of {', '.join(wanted.values())} in {' or '.join(map(str, folders))}. "
+            "Put the authors' dbStruct files there, or name their folder with data.structs=DIR."
+        )
+    return files
+
+
 def _read_struct(file: Path) -> dict[str, Any]:
     from scipy.io import loadmat
 
     try:
         struct = loadmat(file, squeeze_me=True)["dbStruct"]
         fields = {field: struct[field].item() for field in struct.dtype.names}
-        return fields | {key: fields[key] for key in ("dbImageFns", "utmDb", "qImageFns", "utmQ")}
+        for required in ("dbImageFns", "utmDb", "qImageFns", "utmQ"):
+            if required not in fields:
+                raise KeyError(required)
+        return fields
     except Exception as error:  # scipy reports a damaged file in many ways
         raise InputError(f"{file} is damaged or holds no dbStruct ({error!r}). Download it again.") from error
 

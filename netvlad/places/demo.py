@@ -1,6 +1,7 @@
 """A generated street for trying the pipeline: distinct house fronts, revisited from other spots in other light."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,15 @@ from netvlad.places.folders import read_folders
 from netvlad.places.places import Places
 from netvlad.work import in_threads
 
-SIZE = (256, 192)
-FRONT = (512, 256)
+SIZE = (256, 192)  # of a photo
+FRONT = (512, 256)  # of the drawing of one place, from which its photos are cut
 SPACING = 60  # metres between places
+SYNTHETIC = "The data is synthetic: a generated street, which says nothing about real photos."
 
 
-def make_demo(root: PathLike, train: int = 400, val: int = 100, test: int = 150, seed: int = 0) -> Places:
+def make_demo(
+    root: PathLike = "outputs/street", train: int = 400, val: int = 100, test: int = 100, seed: int = 0
+) -> Places:
     """Write that many places for each split, with two database images and two queries each."""
     splits = ["train"] * train + ["val"] * val + ["test"] * test
 
@@ -38,7 +42,7 @@ def make_demo(root: PathLike, train: int = 400, val: int = 100, test: int = 150,
         begun.touch()
         list(in_threads(photograph, range(len(splits))))
         begun.replace(finished)
-    return read_folders(root)
+    return replace(read_folders(root), caveats=(SYNTHETIC,))
 
 
 def _clear(root: Path) -> None:
@@ -56,6 +60,7 @@ def _colour(random: np.random.Generator, low: int, high: int) -> tuple[int, ...]
 
 
 def _draw_front(random: np.random.Generator) -> Image.Image:
+    """A row of houses, each with its own size, colours, roof and windows."""
     front = Image.new("RGB", FRONT, (175, 200, 230))
     draw = ImageDraw.Draw(front)
     left, ground = 0, 215
@@ -76,7 +81,7 @@ def _draw_front(random: np.random.Generator) -> Image.Image:
 
 
 def _view(front: Image.Image, offset: float, revisit: bool, random: np.random.Generator) -> Image.Image:
-    """Revisits come in poorer light, and everything has its own passing traffic."""
+    """A photo from `offset` metres along the street. Each has its own traffic, and revisits come in poorer light."""
     corners = np.array([(-1, -1), (-1, 1), (1, 1), (1, -1)]) * [150, 108] * random.uniform(0.8, 1)
     corners += random.uniform(-14, 14, (4, 2)) + np.array([FRONT[0] / 2 + 16 * offset, FRONT[1] / 2])
     view = front.transform(SIZE, Image.Transform.QUAD, corners.ravel().tolist(), Image.Resampling.BILINEAR)

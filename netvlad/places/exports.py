@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 PROJECTION = re.compile(r"(?:#\s*CoordinateSystem:\s*(.+)|((?:EPSG:|\+proj=|WGS84 UTM ).+))", re.IGNORECASE)
 COLMAP_HEADER = re.compile(r"^#\s*IMAGE_ID,? QW,? QX,? QY,? QZ,? TX,? TY,? TZ,? CAMERA_ID,? NAME", re.MULTILINE)
-LARGEST_ANGLE = 360
+LARGEST_ANGLE = 360  # a larger coordinate cannot be in degrees
 
 
 def is_image(cell: str) -> bool:
@@ -33,7 +33,7 @@ def projection_in(lines: Sequence[str]) -> str:
 def implied_header(rows: Sequence[list[str]], projection: str) -> list[str] | None:
     """The columns of rows that start with an image's name, where they can mean only one thing."""
     if projection:  # OpenDroneMap's geo.txt. It writes 0 for an angle that it lacks, so its yaw is not read.
-        return ["name", "x", "y", "z", *[""] * 16]
+        return ["name", "x", "y", "z"] + [""] * 16  # room for the columns that are not read
     if not all(len(row) in (3, 4) for row in rows):
         return None
     try:

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from netvlad.files import PathLike
 from netvlad.images.find import absolute, images_in
 from netvlad.places.geography import earth_centred, from_utm, on_the_ground
 from netvlad.places.places import Places
-from netvlad.places.splitting import with_roles
 from netvlad.places.visits import visits_from_times
 
 log = logging.getLogger(__name__)
@@ -71,17 +69,14 @@ def read_folders(root: PathLike, radius: float = 25, queries: PathLike | None = 
     rows: list[tuple[str, str, bool]] = []
     for split, (database, query_folder) in roles.items():
         needed = [(database or folders[split] / "database", False), (query_folder or folders[split] / "queries", True)]
-        if split == "train" and not query_folder:  # as in SF-XL
+        if split == "train" and not query_folder:  # as in SF-XL; they are chosen later, if at all
             needed = [(database or folders[split], False)]
         for folder, is_query in needed:
             paths = images_in(folder) if folder.is_dir() else []
             if not paths:
                 raise InputError(f"There are no images in {folder}. {LAYOUT}")
             rows += [(path, split, is_query) for path in paths]
-    places = _places(rows, radius)
-    if "train" in roles and not roles["train"][1]:
-        return _with_training_roles(places, folders["train"])
-    return places
+    return _places(rows, radius)
 
 
 def _split_folders(root: PathLike) -> dict[str, Path]:
@@ -135,24 +130,6 @@ def _resolved(folders: tuple[Path | None, ...]) -> list[Path | None]:
     return [folder and folder.resolve() for folder in folders]
 
 
-def _with_training_roles(places: Places, folder: Path) -> Places:
-    """Choose queries among training images that come without any, as for photos."""
-    assert places.is_query is not None and places.splits is not None
-    rows = np.flatnonzero(places.splits == "train")
-    keep, is_query = places.splits != "train", places.is_query.copy()
-    try:
-        # Row numbers stand in for the paths, to tell which images are kept.
-        training = with_roles(replace(places[rows], paths=rows, is_query=None))
-    except InputError as error:
-        if not keep.any():
-            raise
-        log.warning("Note: %s has no queries folder, and is left out. %s", folder, error)
-    else:
-        log.warning("Note: %s has no queries folder, so queries are chosen among its images.", folder)
-        keep[training.paths], is_query[training.paths] = True, training.is_query
-    return replace(places, is_query=is_query)[keep]
-
-
 def _places(rows: list[tuple[str, str, bool]], radius: float) -> Places:
     paths, splits, queries = map(list, zip(*rows, strict=True))
     parsed = [parse_name(path) for path in paths]
@@ -169,6 +146,7 @@ def _places(rows: list[tuple[str, str, bool]], radius: float) -> Places:
         headings=np.array(headings),
         geographic=geographic,
         radius=radius,
+        utm_zone=zones[0] if len(set(zones)) == 1 else 0,
     )
 
 

@@ -9,15 +9,16 @@ ECCENTRICITY_SQUARED = 6.69437999014e-3
 
 
 def earth_centred(geographic: np.ndarray) -> np.ndarray:
-    """Latitude and longitude (n, 2) to metres (n, 3). Up to 10 km, a chord is the arc to a millimetre."""
+    """Latitude and longitude (n, 2) to ECEF metres (n, 3). Up to 10 km, a chord is the arc to a millimetre."""
     latitude, longitude = np.radians(geographic).T
-    normal = EQUATOR_RADIUS / np.sqrt(1 - ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
-    ring, height = normal * np.cos(latitude), normal * (1 - ECCENTRICITY_SQUARED) * np.sin(latitude)
-    return np.column_stack([ring * np.cos(longitude), ring * np.sin(longitude), height])
+    curvature_radius = EQUATOR_RADIUS / np.sqrt(1 - ECCENTRICITY_SQUARED * np.sin(latitude) ** 2)
+    from_axis = curvature_radius * np.cos(latitude)
+    z = curvature_radius * (1 - ECCENTRICITY_SQUARED) * np.sin(latitude)
+    return np.column_stack([from_axis * np.cos(longitude), from_axis * np.sin(longitude), z])
 
 
 def tangent_plane(geographic: np.ndarray) -> np.ndarray:
-    """Metres east and north (n, 2) of the middle point."""
+    """Latitude and longitude (n, 2) to metres east and north (n, 2) of the point nearest their middle."""
     points = earth_centred(geographic)
     middle = int(np.linalg.norm(points - np.median(points, axis=0), axis=1).argmin())
     latitude, longitude = np.radians(geographic[middle])
@@ -26,15 +27,24 @@ def tangent_plane(geographic: np.ndarray) -> np.ndarray:
     return (points - points[middle]) @ np.array([east, north]).T
 
 
+def local_metres(geographic: np.ndarray, band: float) -> np.ndarray:
+    """Metres east and north (n, 2) that are true to 1% within each `band` metres of latitude, anywhere on Earth."""
+    latitude, longitude = np.radians(geographic).T
+    north = EQUATOR_RADIUS * latitude
+    band_latitude = north // band * band / EQUATOR_RADIUS
+    return np.column_stack([EQUATOR_RADIUS * longitude * np.cos(band_latitude), north])
+
+
 def from_utm(east_north: np.ndarray, zones: np.ndarray) -> np.ndarray:
-    """Latitude and longitude (n, 2). Zone numbers are negative south of the equator."""
+    """UTM eastings and northings (n, 2) to latitude and longitude. `zones` (n,) are negative south of the equator."""
     from pyproj import Proj
 
     geographic = np.empty_like(east_north)
     for zone in np.unique(zones):
         projection = Proj(proj="utm", zone=abs(zone), south=bool(zone < 0), ellps="WGS84")
         east, north = east_north[zones == zone].T
-        geographic[zones == zone] = np.column_stack(projection(east, north, inverse=True)[::-1])
+        longitude, latitude = projection(east, north, inverse=True)
+        geographic[zones == zone] = np.column_stack([latitude, longitude])
     return geographic
 
 
@@ -47,7 +57,8 @@ def from_projection(xy: np.ndarray, projection: str) -> tuple[np.ndarray | None,
     from pyproj.exceptions import ProjError
 
     if utm := re.fullmatch(r"WGS84 UTM (\d+) ?([NS])", projection.upper()):
-        projection = f"EPSG:{(32600 if utm[2] == 'N' else 32700) + int(utm[1])}"
+        first_code = 32600 if utm[2] == "N" else 32700
+        projection = f"EPSG:{first_code + int(utm[1])}"
     try:
         system = CRS.from_user_input(projection)
         if not (system.is_geographic or system.is_projected):
@@ -59,5 +70,5 @@ def from_projection(xy: np.ndarray, projection: str) -> tuple[np.ndarray | None,
 
 
 def on_the_ground(xy: np.ndarray) -> np.ndarray:
-    """(n, 2) to (n, 3), at height 0."""
+    """Positions (n, 2) as positions (n, 3) at height 0."""
     return np.column_stack([xy, np.zeros(len(xy))]).astype(np.float64)

@@ -8,35 +8,59 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from netvlad.errors import InputError, listing
 from netvlad.files import PathLike
 from netvlad.images.decode import Source
 from netvlad.images.find import EXTENSIONS, absolute
+from netvlad.images.frames import as_frame
 from netvlad.images.survey import read_all
+from netvlad.places.coordinates import read_coordinates
+from netvlad.places.geography import from_utm
+from netvlad.places.sheet import Sheet
 
 log = logging.getLogger(__name__)
 
-Position = dict[str, float]  # latitude and longitude, or x, y and perhaps z, or both
+Position = dict[str, float]  # latitude and longitude, or x, y and perhaps z, or both; and the heading if it is known
+
+
+def as_positions(coordinates: np.ndarray, headings: np.ndarray) -> list[Position | None]:
+    """From latitude and longitude (n, 2) or metres (n, 3), and degrees (n,). NaN stands for unknown."""
+    keys = ("latitude", "longitude") if coordinates.shape[1] == 2 else ("x", "y", "z")
+    is_located = np.isfinite(coordinates).all(1).tolist()
+    return [
+        with_heading(dict(zip(keys, values, strict=True)), heading) if located else None
+        for values, heading, located in zip(coordinates.tolist(), headings.tolist(), is_located, strict=True)
+    ]
+
+
+def with_heading(position: Position, heading: float) -> Position:
+    """With a heading from 0 to 360, unless it is NaN."""
+    return position | {"heading": heading % 360} if np.isfinite(heading) else position
 
 
 def positions_of(images: Sequence[Source]) -> list[Position | None]:
-    """From an `@` file name, else from EXIF or XMP."""
-    from netvlad.places.folders import parse_name
-    from netvlad.places.geography import from_utm
+    """From an `@` file name, else from EXIF or XMP. A video's frame has neither."""
+    from netvlad.places.folders import parse_name  # the readers import SciPy, which a search does without
     from netvlad.places.photos import read_tags
 
-    named = [None if isinstance(image, bytes | Image.Image) else parse_name(str(image)) for image in images]
-    positions: list[Position | None] = [found and {"x": found.east, "y": found.north} for found in named]
-    if zoned := {row: found for row, found in enumerate(named) if found and found.zone}:
-        table = np.array([found[:3] for found in zoned.values()])
-        for row, (latitude, longitude) in zip(zoned, from_utm(table[:, :2], table[:, 2].astype(int)), strict=True):
+    names = [parse_name(str(image)) if isinstance(image, str | os.PathLike) else None for image in images]
+    positions = [name and with_heading({"x": name.east, "y": name.north}, name.heading) for name in names]
+    if zoned := {row: name for row, name in enumerate(names) if name and name.zone}:
+        east_north = np.array([(name.east, name.north) for name in zoned.values()])
+        geographic = from_utm(east_north, np.array([name.zone for name in zoned.values()]))
+        for row, (latitude, longitude) in zip(zoned, geographic, strict=True):
             positions[row] = {"latitude": latitude, "longitude": longitude, **(positions[row] or {})}
-    unnamed = [row for row, found in enumerate(named) if not found]
-    for row, tags in zip(unnamed, read_all(read_tags, [images[row] for row in unnamed]), strict=True):
-        positions[row] = tags and {"latitude": tags.latitude, "longitude": tags.longitude}
+    photos = [row for row, name in enumerate(names) if not name and not as_frame(images[row])]
+    for row, tags in zip(photos, read_all(read_tags, [images[row] for row in photos]), strict=True):
+        positions[row] = tags and with_heading({"latitude": tags.latitude, "longitude": tags.longitude}, tags.heading)
     return positions
+
+
+def name_unplaced(file: Path, images: Sequence[str], positions: Sequence[Position | None]) -> None:
+    """Warn of the images to which `file` gave no position."""
+    if lost := [image for image, position in zip(images, positions, strict=True) if not position]:
+        log.warning("%s gives no position for %d of the %d images:%s", file, len(lost), len(images), listing(lost))
 
 
 def positions_in_table(table: PathLike, paths: Sequence[str]) -> list[Position | None]:
@@ -44,13 +68,17 @@ def positions_in_table(table: PathLike, paths: Sequence[str]) -> list[Position |
 
     A row belongs to the image at its path or, failing that, to the only image whose path ends like it.
     """
-    from netvlad.places.coordinates import read_coordinates
-    from netvlad.places.table import image_paths
     from netvlad.places.table_files import read_sheet
 
-    sheet = read_sheet(Path(table))
+    return positions_in_sheet(read_sheet(Path(table)), paths)
+
+
+def positions_in_sheet(sheet: Sheet, paths: Sequence[str]) -> list[Position | None]:
+    """`positions_in_table`, for a table that has been read."""
+    from netvlad.places.table import image_paths, read_headings
+
     metres, geographic = read_coordinates(sheet)
-    keys, values = (("x", "y", "z"), metres) if geographic is None else (("latitude", "longitude"), geographic)
+    values = metres if geographic is None else geographic
     located = np.isfinite(values).all(1).tolist()
     rows: dict[str, int] = {}
     conflicts = {}
@@ -64,15 +92,15 @@ def positions_in_table(table: PathLike, paths: Sequence[str]) -> list[Position |
     matches |= _match_endings(list(set(images) - matches.keys()), [path for path in rows if path not in matches])
     if not matches:
         raise InputError(
-            f"{table} names none of the images, or none without doubt: it has '{sheet.columns['path'][0]}', and the "
-            f"images are like {images[0]}. Write its paths from its own folder."
+            f"{sheet.path} names none of the images, or none without doubt: it has '{sheet.columns['path'][0]}', and "
+            f"the images are like {images[0]}. Write its paths from its own folder."
         )
     for path in conflicts.keys() & matches.values():
         sheet.fail("path", conflicts[path], f"Line {sheet.lines[rows[path]]} gives it another position. Remove one.")
-    found = {image: rows[path] for image, path in matches.items() if located[rows[path]]}
-    if lost := [image for image in images if image not in found]:
-        log.warning("%s gives no position for %d of the %d images:%s", table, len(lost), len(images), listing(lost))
-    return [dict(zip(keys, values[found[image]].tolist(), strict=True)) if image in found else None for image in images]
+    listed = as_positions(values, read_headings(sheet) if "heading" in sheet else np.full(len(values), np.nan))
+    positions = [listed[rows[matches[image]]] if image in matches else None for image in images]
+    name_unplaced(sheet.path, images, positions)
+    return positions
 
 
 def _match_endings(images: list[str], listed: list[str]) -> dict[str, str]:

@@ -11,14 +11,14 @@ from netvlad.images.find import absolute
 from netvlad.places.places import Places
 
 VALIDATION_CITIES = ("cph", "sf")
-SUBTASKS = ("all", "s2w", "w2s", "o2n", "n2o", "d2n", "n2d")
+SUBTASKS = ("all", "s2w", "w2s", "o2n", "n2o", "d2n", "n2d")  # between summer and winter, old and new, day and night
 CITY_GAP = 1e6  # the files give no UTM zone, so each city gets a plane of its own
 
 
 def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "all", radius: float = 25) -> Places:
-    """`cities` limits the training cities. Panoramas, and queries with no right answer, are dropped.
+    """Read the training and validation cities of MSLS. Panoramas, and queries with no right answer, are dropped.
 
-    As in the official loader, `subtask` chooses among the validation images only.
+    `cities` limits the training cities. As in the official loader, `subtask` chooses among the validation images only.
     """
     check_choice("data.subtask", subtask, SUBTASKS)
     base = Path(absolute(root)) / "train_val"
@@ -33,10 +33,11 @@ def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "a
     rows = []
     for number, city in enumerate(present):
         split = "val" if city in VALIDATION_CITIES else "train"
-        if split == "val" or not cities or city in cities:
-            for role in ("database", "query"):
-                for path, east, north, heading in _read_images(base / city / role, subtask if split == "val" else None):
-                    rows.append((path, (east, north, number * CITY_GAP), split, role == "query", heading))
+        if split == "train" and cities and city not in cities:
+            continue
+        for role in ("database", "query"):
+            for path, east, north, heading in _read_images(base / city / role, subtask if split == "val" else None):
+                rows.append((path, (east, north, number * CITY_GAP), split, role == "query", heading))
     has_validation = any(city in VALIDATION_CITIES for city in present)
     if not rows or (has_validation and not any(row[2] == "val" for row in rows)):
         raise InputError(f"No validation image in {base} belongs to data.subtask={subtask}.")
@@ -48,6 +49,8 @@ def read_msls(root: PathLike, cities: list[str] | None = None, subtask: str = "a
 
 
 def _read_images(folder: Path, subtask: str | None) -> list[tuple[str, float, float, float]]:
+    """The path, easting, northing and heading of each image in one role's folder."""
+
     def table(name: str) -> list[dict[str, str]]:
         return list(csv.DictReader((folder / f"{name}.csv").read_text(encoding="utf-8").splitlines()))
 

@@ -11,7 +11,7 @@ from PIL.ExifTags import GPS, IFD, Base
 from netvlad.errors import InputError, listing
 from netvlad.files import PathLike
 from netvlad.images.decode import Source, opened
-from netvlad.images.find import find_images
+from netvlad.images.find import find_images, is_video
 from netvlad.images.survey import survey
 from netvlad.places.geography import earth_centred
 from netvlad.places.places import Places
@@ -19,6 +19,8 @@ from netvlad.places.visits import visits_from_times
 from netvlad.places.xmp import xmp_degrees, xmp_properties
 
 log = logging.getLogger(__name__)
+
+ZONE = re.compile(r"(Z|[-+]\d\d:\d\d)$")
 
 
 class Tags(NamedTuple):
@@ -39,7 +41,8 @@ def read_tags(source: Source) -> Tags | None:
         latitude = _degrees(gps.get(GPS.GPSLatitude), _text(gps.get(GPS.GPSLatitudeRef)).startswith("S"))
         longitude = _degrees(gps.get(GPS.GPSLongitude), _text(gps.get(GPS.GPSLongitudeRef)).startswith("W"))
         heading = _degrees(gps.get(GPS.GPSImgDirection), False)
-        xmp = {} if _is_fix(latitude, longitude) and taken else xmp_properties(image)
+        is_complete = _is_fix(latitude, longitude) and taken and not math.isnan(heading)
+        xmp = {} if is_complete else xmp_properties(image)
     if not _is_fix(latitude, longitude):
         latitude = xmp_degrees(xmp.get("gpslatitude", ""), xmp.get("gpslatituderef", ""))
         east = xmp.get("gpslongitude") or xmp.get("gpslongtitude", "")  # as DJI spells it
@@ -47,11 +50,23 @@ def read_tags(source: Source) -> Tags | None:
     if not _is_fix(latitude, longitude):
         return None
     if math.isnan(heading):
-        heading = xmp_degrees(xmp.get("gpsimgdirection", ""))
+        heading = xmp_degrees(xmp.get("gpsimgdirection") or xmp.get("gimbalyawdegree", ""))  # the second is DJI's
     # EXIF's times are local, so XMP's lose their zone to compare with them.
-    in_xmp = re.sub(r"(Z|[-+]\d\d:\d\d)$", "", xmp.get("datetimeoriginal") or xmp.get("createdate", ""))
+    in_xmp = ZONE.sub("", xmp.get("datetimeoriginal") or xmp.get("createdate", ""))
     time = taken or in_xmp or changed
     return Tags(latitude, longitude, heading, "" if time[:1] in "0:" else time)
+
+
+def read_time(source: Source) -> str:
+    """When a photo was taken, from EXIF or else XMP, with the fraction of a second and the zone if it has them."""
+    with opened(source) as image:
+        exif = image.getexif()
+        details = exif.get_ifd(IFD.Exif)
+        if taken := _text(details.get(Base.DateTimeOriginal)):
+            fraction, zone = _text(details.get(Base.SubsecTimeOriginal)), _text(details.get(Base.OffsetTimeOriginal))
+            return taken + (f".{fraction}" if fraction.isdecimal() else "") + (zone if ZONE.fullmatch(zone) else "")
+        xmp = xmp_properties(image)
+        return xmp.get("datetimeoriginal") or xmp.get("createdate") or _text(exif.get(Base.DateTime))
 
 
 def _is_fix(latitude: float, longitude: float) -> bool:
@@ -76,6 +91,8 @@ def _degrees(value: Any, negative: bool) -> float:
 def read_photos(root: PathLike, radius: float = 25) -> Places:
     """Photos with no position are named and left out. Damaged ones stay, for the image check to report."""
     paths = list(find_images([root]).values())
+    if is_video(paths[0]):
+        raise InputError(f"{root} has videos and no photos. Read them with data=videos.")
     tags, damage = survey(read_tags, paths)
     located = {paths[row]: found for row, found in tags.items() if found}
     if not located:

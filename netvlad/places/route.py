@@ -8,18 +8,42 @@ import numpy as np
 
 from netvlad.errors import InputError, check_choice
 from netvlad.files import PathLike
-from netvlad.images.find import find_images
+from netvlad.images.find import find_images, is_video
+from netvlad.places.footage import EVERY_SECONDS, Footage, read_spacing, track_beside
 from netvlad.places.places import Places
+from netvlad.places.videos import places_of_videos
 
 log = logging.getLogger(__name__)
 
 BY_NUMBER = "If equal numbers do show the same place, set data.pair_by=number"
 
 
-def read_route(database: PathLike, queries: PathLike, tolerance: float = 2, pair_by: str = "auto") -> Places:
-    """Frames pair up by their `order` or by the `number` in their names. `auto` refuses where it cannot tell which."""
+def read_route(
+    database: PathLike,
+    queries: PathLike,
+    tolerance: float = 2,
+    pair_by: str = "auto",
+    every: str | None = None,
+    clock_offset: float | None = None,
+    radius: float = 25,
+) -> Places:
+    """Frames pair up by their `order` or by the `number` in their names. `auto` refuses where it cannot tell which.
+
+    A traversal may be a video, from which frames are taken `every` so many seconds. If both are videos with tracks,
+    `auto` goes by the tracks, and a match is right within `radius` metres.
+    """
     check_choice("data.pair_by", pair_by, ["auto", "order", "number"])
-    walks = [list(find_images([folder]).values()) for folder in (database, queries)]
+    files = [find_images([source]) for source in (database, queries)]
+    videos = [[path for path in found.values() if is_video(path)] for found in files]
+    if pair_by == "auto" and all(videos) and all(map(track_beside, videos[0] + videos[1])):
+        roles = [False] * len(videos[0]) + [True] * len(videos[1])
+        return places_of_videos(videos[0] + videos[1], radius, every, clock_offset, is_query=roles)
+    if any(videos) and every and read_spacing(every).metres is not None:
+        raise InputError(f"data.every={every} needs a track beside each video of both traversals. Give it in seconds.")
+    footage = Footage(every=(every or f"{EVERY_SECONDS}s") if any(videos) else None, clock_offset=clock_offset)
+    walks = [list(footage.expand(found)[0].values()) for found in files]
+    if any(videos):
+        return _as_route(walks, _aligned_frames(walks, pair_by, database, queries), tolerance)
     first, second = (_frame_numbers(walk) for walk in walks)
     counts = f"{database} has {_span(walks[0], first)} and {queries} has {_span(walks[1], second)}"
     same_length = len(walks[0]) == len(walks[1])
@@ -34,6 +58,25 @@ def read_route(database: PathLike, queries: PathLike, tolerance: float = 2, pair
             f"{counts}, and {'they cannot pair up by order' if pair_by == 'order' else 'no numbers pair them up'}. "
             "Number matching frames alike, or use data=table."
         )
+    return _as_route(walks, frames, tolerance)
+
+
+def _aligned_frames(walks: list[list[str]], pair_by: str, database: PathLike, queries: PathLike) -> np.ndarray:
+    """Each frame's place, where a traversal is a video. Drives of different lengths are seldom in step."""
+    lengths = [len(walk) for walk in walks]
+    if pair_by == "number":
+        raise InputError("A video's frames have no numbers. Leave out data.pair_by, or set it to order.")
+    if lengths[0] != lengths[1] and pair_by != "order":
+        raise InputError(
+            f"{database} gives {lengths[0]:,} frames and {queries} gives {lengths[1]:,}, so they do not seem to be in "
+            "step. Put a track beside each video, or change data.every (0s takes every frame). If they are in step "
+            "from the start, set data.pair_by=order."
+        )
+    return np.concatenate([np.arange(length) for length in lengths])
+
+
+def _as_route(walks: list[list[str]], frames: np.ndarray, tolerance: float) -> Places:
+    """`frames` (n,) is the place on the route of each image of the database, and then of each query."""
     is_query = np.repeat([False, True], [len(walk) for walk in walks])
     positions = np.zeros((len(is_query), 3))
     positions[:, 0] = frames

@@ -14,6 +14,14 @@ from netvlad.files import FORMULA_STARTS
 from netvlad.places.columns import Header, unit_of
 
 BLANKS = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", "?", "no fix", "undef"])
+MAYBE_THOUSANDS = re.compile(r"\D?[1-9]\d{0,2}[.,]\d{3}\D*")  # such as 1,234
+_DECIMAL = r"\d*\.?\d+(?:E[-+]?\d+)?"
+NUMBER_WITH_UNIT = re.compile(  # such as 12.5 M, or 51° 30' 26" N
+    rf"""(?P<before>[NSEW+-]?) \s* (?P<value>{_DECIMAL}) \s*
+    (?: M | (?:°|DEG) \s* (?: (?P<minutes>{_DECIMAL}) ['\u2032] \s* (?: (?P<seconds>{_DECIMAL}) ["\u2033]? )? )? )?
+    \s* (?P<after>[NSEW]?)""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -30,7 +38,7 @@ class Sheet:
         return column in self.columns
 
     def only(self, rows: Sequence[int]) -> "Sheet":
-        """The sheet without its other rows."""
+        """The sheet with only these rows."""
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
 
@@ -43,16 +51,19 @@ class Sheet:
         raise InputError(f"{self.path}, {self.describe(column, row)}. {advice}")
 
     def texts(self, column: str) -> list[str]:
-        """Without the apostrophe that keeps a cell from being run as a formula."""
-        return [c[1:] if c[:1] == "'" and c[1:].startswith(FORMULA_STARTS) else c for c in self.columns[column]]
+        """The column's cells, without the apostrophe that keeps one from being run as a formula."""
+        escaped = tuple(f"'{start}" for start in FORMULA_STARTS)
+        return [cell[1:] if cell.startswith(escaped) else cell for cell in self.columns[column]]
 
     def filled(self, column: str) -> list[str]:
-        """With an empty text for `NA` and its like."""
+        """The column's cells, with an empty text for `NA` and its like."""
         cells = self.columns[column]
-        return cells if BLANKS.isdisjoint(map(str.lower, cells)) else ["" if c.lower() in BLANKS else c for c in cells]
+        if BLANKS.isdisjoint(map(str.lower, cells)):
+            return cells
+        return ["" if cell.lower() in BLANKS else cell for cell in cells]
 
     def choices(self, column: str, words: Mapping[str, object]) -> np.ndarray:
-        """What each cell's word stands for."""
+        """The value (n,) that `words` gives each cell of the column. Any other word is refused."""
         try:
             return np.array([words[cell.lower()] for cell in self.columns[column]])
         except KeyError as error:
@@ -80,19 +91,26 @@ class Sheet:
         return values * [self.unit(name) or 1 for name in names]
 
     def _decimal_mark(self, names: Sequence[str], small: bool) -> str:
-        doubt = None
+        """Whether these columns use a decimal point or a comma, by the first cell that leaves no doubt."""
+        doubtful_cell = None
         for name in names:
             for row, cell in enumerate(self.columns[name]):
                 marks = re.findall(r"[.,]", cell)
-                if len(marks) > 1:
-                    return marks[-1] if marks[0] != marks[-1] else ".,".replace(marks[0], "")
-                if marks and (small or not re.fullmatch(r"\D?[1-9]\d{0,2}[.,]\d{3}\D*", cell)):
+                if len(marks) > 1:  # 1,234.5 ends with its decimal mark, and 1,234,567 has the other one
+                    return marks[-1] if marks[0] != marks[-1] else _other_mark(marks[0])
+                if marks and (small or not MAYBE_THOUSANDS.fullmatch(cell)):
                     return marks[0]
-                if marks == [","]:
-                    doubt = doubt or (name, row)
-        if doubt:
-            self.fail(*doubt, "The comma may mark decimals or thousands. Save the numbers with a decimal point.")
+                if marks == [","] and doubtful_cell is None:
+                    doubtful_cell = name, row
+        if doubtful_cell:
+            self.fail(
+                *doubtful_cell, "The comma may mark decimals or thousands. Save the numbers with a decimal point."
+            )
         return "."
+
+
+def _other_mark(mark: str) -> str:
+    return "," if mark == "." else "."
 
 
 def _number(cell: str, mark: str) -> float:
@@ -101,15 +119,12 @@ def _number(cell: str, mark: str) -> float:
         with suppress(ValueError):
             return float(cell)
     text = cell.strip("'").replace("\N{MINUS SIGN}", "-").upper()
-    group = re.escape(".,".replace(mark, ""))
-    if re.match(rf"[-+]?\d{{1,3}}([{group}\s'\u2019]\d{{3}})+(?!\d)", text):
-        text = re.sub(rf"[{group}\s'\u2019](?=\d{{3}})", "", text)
-    part = r"(\d*\.?\d+(?:E[-+]?\d+)?)"
-    found = re.fullmatch(
-        rf"([NSEW+-]?)\s*{part}\s*(?:M|(?:°|DEG)\s*(?:{part}['\u2032]\s*(?:{part}[\"\u2033]?)?)?)?\s*([NSEW]?)",
-        text.replace(mark, "."),
-    )
+    separator = rf"[{_other_mark(mark)}\s'\u2019]"  # of thousands
+    if re.match(rf"[-+]?\d{{1,3}}({separator}\d{{3}})+(?!\d)", text):
+        text = re.sub(rf"{separator}(?=\d{{3}})", "", text)
+    found = NUMBER_WITH_UNIT.fullmatch(text.replace(mark, "."))
     if not found:
         return np.nan
-    value = sum(float(number or 0) / 60**place for place, number in enumerate(found.groups()[1:4]))
-    return -value if {found[1], found[5]} & {"-", "S", "W"} else value
+    value = float(found["value"]) + float(found["minutes"] or 0) / 60 + float(found["seconds"] or 0) / 3600
+    is_negative = found["before"] in ("-", "S", "W") or found["after"] in ("S", "W")
+    return -value if is_negative else value

@@ -1,52 +1,87 @@
-"""`data=table`: one row an image, with its path and position."""
+"""`data=table`: one row an image, with its path and its position or place."""
 
 import logging
 import os
 import re
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from netvlad.errors import listing
+from netvlad.errors import InputError, check_choice, listing
 from netvlad.files import PathLike, write_csv
 from netvlad.images.find import absolute
-from netvlad.places.coordinates import read_coordinates
+from netvlad.places.coordinates import has_coordinates, read_coordinates
 from netvlad.places.exports import is_image
 from netvlad.places.folders import IS_QUERY_WORDS, SPLIT_WORDS
 from netvlad.places.places import UNKNOWN_VISIT, Places
-from netvlad.places.sheet import Sheet
+from netvlad.places.sheet import BLANKS, Sheet
 from netvlad.places.table_files import read_sheet
 from netvlad.places.visits import DAY, UnclearClock, seconds_of, visits_from_labels, visits_from_seconds
 
 log = logging.getLogger(__name__)
 
-LEFT_OUT = "unused"
+RADIUS = 25  # metres, as in the Pittsburgh, Tokyo and MSLS benchmarks
+LEFT_OUT = "unused"  # in the split column
 COMPASS = "n nne ne ene e ese se sse s ssw sw wsw w wnw nw nnw"
 COMPASS_DEGREES = {point: 22.5 * step for step, point in enumerate(COMPASS.split())}
 HAS_A_DATE = 1e8  # seconds; a smaller time is a time of day, or counts from the start of a recording
 
 
-def read_table(path: PathLike, root: PathLike | None = None, radius: float = 25) -> Places:
-    """Relative image paths start from `root`, by default the table's folder. Rows with no fix are left out."""
+def read_table(
+    path: PathLike, root: PathLike | None = None, radius: float = RADIUS, ground_truth: str = "auto"
+) -> Places:
+    """Relative image paths start from `root`, by default the table's folder. Rows with no fix are left out.
+
+    `ground_truth` is `position` or `place`. `auto` takes the positions where the table has both.
+    """
+    check_choice("data.ground_truth", ground_truth, ["auto", "position", "place"])
     sheet = read_sheet(Path(path))
+    if ground_truth == "place" or (ground_truth == "auto" and not has_coordinates(sheet)):
+        truth = _labels(sheet, radius)
+    else:
+        if ground_truth == "auto" and "place" in sheet:
+            log.info("Matches are judged by position. data.ground_truth=place uses the place column of %s.", path)
+        sheet, truth = _rows_with_positions(sheet)
+    if "" in sheet.columns["path"]:
+        sheet.fail("path", sheet.columns["path"].index(""), "Give the image's path, or remove the row.")
+    return Places(
+        image_paths(sheet, root),
+        splits=sheet.choices("split", SPLIT_WORDS | {LEFT_OUT: ""}) if "split" in sheet else None,
+        is_query=sheet.choices("role", IS_QUERY_WORDS) if "role" in sheet else None,
+        visits=_visits(sheet),
+        headings=read_headings(sheet) if "heading" in sheet else None,
+        radius=radius,
+        **truth,
+    )
+
+
+def _labels(sheet: Sheet, radius: float) -> dict[str, Any]:
+    """The arguments of `Places` for a table whose place column is the ground truth."""
+    if "place" not in sheet:
+        raise InputError(f"{sheet.path} has no place column. Add one, or leave out data.ground_truth.")
+    truth: dict[str, Any] = {"labels": ["" if label.lower() in BLANKS else label for label in sheet.texts("place")]}
+    if has_coordinates(sheet) and any(sheet.filled("x" if "latitude" not in sheet else "latitude")):
+        locations, geographic = read_coordinates(sheet)
+        truth |= {"locations": locations, "neighbour_radius": radius}
+        if geographic is not None and np.isfinite(geographic).all():
+            truth["geographic"] = geographic
+    elif radius != RADIUS:
+        raise InputError(f"data.radius has no effect on {sheet.path}, whose place labels decide. Leave it out.")
+    return truth
+
+
+def _rows_with_positions(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
+    """The rows that have a position, and those positions as arguments of `Places`."""
     positions, geographic = read_coordinates(sheet)
     located = ~np.isnan(positions).any(1)
     if not located.all():
         lost = [f"line {sheet.lines[row]}: {sheet.columns['path'][row]}" for row in np.flatnonzero(~located)]
-        log.warning("Left out %d rows of %s with no position:%s", len(lost), path, listing(lost))
+        log.warning("Left out %d rows of %s with no position:%s", len(lost), sheet.path, listing(lost))
         sheet = sheet.only(np.flatnonzero(located).tolist())
-    if "" in sheet.columns["path"]:
-        sheet.fail("path", sheet.columns["path"].index(""), "Give the image's path, or remove the row.")
-    return Places(
-        np.array(image_paths(sheet, root), object),
-        positions[located],
-        splits=sheet.choices("split", SPLIT_WORDS | {LEFT_OUT: ""}) if "split" in sheet else None,
-        is_query=sheet.choices("role", IS_QUERY_WORDS) if "role" in sheet else None,
-        visits=_visits(sheet),
-        headings=_headings(sheet) if "heading" in sheet else None,
-        geographic=None if geographic is None else geographic[located],
-        radius=radius,
-    )
+    return sheet, {"positions": positions[located], "geographic": None if geographic is None else geographic[located]}
 
 
 def image_paths(sheet: Sheet, root: PathLike | None = None) -> list[str]:
@@ -70,36 +105,43 @@ def _with_extensions(paths: list[str]) -> list[str]:
     return [files[path][0] if len(files.get(path, [])) == 1 else path for path in paths]
 
 
-def _headings(sheet: Sheet) -> np.ndarray:
-    """From numbers, or from points of the compass such as `NE` and `south-west`."""
+def read_headings(sheet: Sheet) -> np.ndarray:
+    """The heading column (n,) in degrees or NaN, from numbers or from compass points such as `NE` and `south-west`."""
     headings = sheet.numbers(["heading"], small=True, strict=False)[:, 0]
     cells = sheet.filled("heading")
     for row in np.flatnonzero(np.isnan(headings)):
-        point = re.sub(r"orth|outh|ast|est|[ _-]", "", cells[row].lower())
+        point = re.sub(r"orth|outh|ast|est|[ _-]", "", cells[row].lower())  # leaves the initials
         headings[row] = COMPASS_DEGREES.get(point, np.nan)
-    _name_unread(sheet, "heading", [row for row in np.flatnonzero(np.isnan(headings)).tolist() if cells[row]])
+    _warn_of_unreadable(sheet, "heading", [row for row in np.flatnonzero(np.isnan(headings)).tolist() if cells[row]])
     return headings
 
 
-def _name_unread(sheet: Sheet, column: str, rows: list[int]) -> None:
+def _warn_of_unreadable(sheet: Sheet, column: str, rows: list[int]) -> None:
     if rows:
         cells = listing([sheet.describe(column, row) for row in rows])
         log.warning("%d rows of %s are used without their unreadable %s:%s", len(rows), sheet.path, column, cells)
 
 
 def _visits(sheet: Sheet) -> np.ndarray | None:
+    """Each row's visit (n,): from a column of sessions or sequences, or else from pauses in the times."""
     for column in ("session", "sequence"):
         labels = sheet.filled(column) if column in sheet else []
         if column == "sequence" and _counts_rows(labels):
             log.info("The %s column of %s only counts rows, so it names no visits.", column, sheet.path)
         elif any(labels):
             return visits_from_labels(labels)
+    return visits_from_seconds(read_seconds(sheet))
+
+
+def read_seconds(sheet: Sheet) -> np.ndarray | None:
+    """Each row's time (n,) in seconds or NaN, from the time and date columns together. None if there are neither."""
     times, dates = _seconds(sheet, "time"), _seconds(sheet, "date")
     if times is None or dates is None:
-        return visits_from_seconds(dates if times is None else times)
+        return dates if times is None else times
     if np.nanmax(times) < 1:  # a spreadsheet's time of day
         times = times * DAY
-    return visits_from_seconds(np.where(times > HAS_A_DATE, times, dates // DAY * DAY + times))
+    midnights = dates // DAY * DAY
+    return np.where(times > HAS_A_DATE, times, midnights + times)
 
 
 def _counts_rows(labels: list[str]) -> bool:
@@ -108,7 +150,10 @@ def _counts_rows(labels: list[str]) -> bool:
         return False
     numbers = np.array([float(label) for label in labels if label])
     distinct = len(np.unique(numbers))
-    return distinct == len(numbers) or (distinct**2 > len(numbers) and np.mean(np.diff(numbers) == 1) > 0.5)
+    if distinct == len(numbers):
+        return True
+    mostly_counts_up = np.mean(np.diff(numbers) == 1) > 0.5
+    return bool(distinct**2 > len(numbers) and mostly_counts_up)
 
 
 def _seconds(sheet: Sheet, column: str) -> np.ndarray | None:
@@ -118,7 +163,7 @@ def _seconds(sheet: Sheet, column: str) -> np.ndarray | None:
         return None
     unit = sheet.unit(column) if column == "time" else None
     if column == "time" and "date" in sheet and not unit and all(re.fullmatch(r"(\d{6})?", text) for text in texts):
-        texts = [text and f"{text[:2]}:{text[2:4]}:{text[4:]}" for text in texts]
+        texts = [f"{text[:2]}:{text[2:4]}:{text[4:]}" if text else "" for text in texts]  # from hhmmss
     try:
         seconds = seconds_of(texts, unit, in_days=column == "date")
     except UnclearClock as error:
@@ -127,14 +172,16 @@ def _seconds(sheet: Sheet, column: str) -> np.ndarray | None:
     unread = [row for row in np.flatnonzero(np.isnan(seconds)).tolist() if texts[row]]
     if len(unread) > np.isfinite(seconds).sum():
         sheet.fail(column, unread[0], "Write a time such as 2024-05-31 14:30:00, or rename the column.")
-    _name_unread(sheet, column, unread)
+    _warn_of_unreadable(sheet, column, unread)
     return seconds
 
 
 def write_table(places: Places, path: PathLike) -> None:
-    """A table that `read_table` turns into the same places."""
+    """Write a CSV file that `read_table` turns into the same places."""
     columns: dict[str, list[object]] = {"path": places.paths.tolist()}
-    if places.geographic is None:
+    if places.labels is not None:
+        columns["place"] = places.labels.tolist()
+    elif places.geographic is None:
         columns |= zip("xyz", places.positions.T.tolist(), strict=True)
     else:
         columns |= zip(["latitude", "longitude"], places.geographic.T.tolist(), strict=True)
@@ -146,4 +193,14 @@ def write_table(places: Places, path: PathLike) -> None:
         columns["session"] = ["" if visit == UNKNOWN_VISIT else visit for visit in places.visits.tolist()]
     if places.headings is not None:
         columns["heading"] = ["" if np.isnan(heading) else heading for heading in places.headings.tolist()]
-    write_csv(path, "split", [list(columns), *zip(*columns.values(), strict=True)])
+    write_csv(path, "split", chain([list(columns)], zip(*columns.values(), strict=True)))
+
+
+def write_sources(sources: Mapping[str, Places], path: PathLike) -> None:
+    """Write the source and the split of each image, for data sets that have splits and may share no other column."""
+    rows = (
+        (image, name, split or LEFT_OUT)
+        for name, places in sources.items()
+        for image, split in zip(places.paths, np.asarray(places.splits).tolist(), strict=True)
+    )
+    write_csv(path, "split", chain([("path", "source", "split")], rows))

@@ -1,4 +1,4 @@
-"""Which images come from the same outing."""
+"""Visits: which images come from the same outing, by their labels or their times."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ SHORTEST_FRAME = 0.004  # seconds; photos that follow faster than this are timed
 COMPACT_DATE = re.compile(r"(19|20)\d\d((0[1-9]|1[0-2])([0-3]\d(_?\d{0,6})?)?)?")
 NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]?\d+)?")
 YEAR_FIRST = re.compile(r"^(\d{4})[:/.](\d\d)[:/.]")  # as EXIF writes it
-DAY_OR_MONTH = re.compile(r"(\d\d?)[-/. ]")
+DAY_OR_MONTH = re.compile(r"(\d\d?)([-/. ])")
 HOUR_24 = re.compile(r"(?:^|(?<=[ T]))24(?=:\d\d)|(?<=\dT)24")
 
 
@@ -31,7 +31,7 @@ class UnclearClock(ValueError):
 
 
 def visits_from_labels(labels: Sequence[object] | np.ndarray) -> np.ndarray:
-    """One visit a label; an empty label is an unknown visit."""
+    """A visit's number (n,) for each label. An empty label gives `UNKNOWN_VISIT`."""
     texts = np.array(labels).astype(str)
     return np.where(texts == "", UNKNOWN_VISIT, np.unique(texts, return_inverse=True)[1])
 
@@ -50,7 +50,7 @@ def visits_from_times(texts: Sequence[str], paths: Sequence[str]) -> np.ndarray 
 
 
 def visits_from_seconds(seconds: np.ndarray | None) -> np.ndarray | None:
-    """A pause of over 30 minutes starts a new visit. None if no time is known."""
+    """The visit (n,) of each time (n,): a pause of over 30 minutes starts a new one. None if no time is known."""
     if seconds is None or np.isnan(seconds).all():
         return None
     order = np.argsort(seconds)
@@ -69,12 +69,16 @@ def seconds_of(texts: Sequence[str], unit: float | None = None, in_days: bool = 
     compact = set() if unit else set(filter(COMPACT_DATE.fullmatch, distinct))
     if compact != distinct and 2 * sum(len(text) >= 8 for text in compact) < len(distinct):
         compact = set()  # or 2001 would be a year on a clock that counts seconds
-    counts = {} if compact else {text: float(text.replace(",", ".")) for text in distinct if NUMBER.fullmatch(text)}
+    counts: dict[str, float] = {}
+    if not compact:
+        counts = {text: float(text.replace(",", ".")) for text in distinct if NUMBER.fullmatch(text)}
     dated = distinct - counts.keys()
     if len(dated) > len(counts):  # a stray number among dates is no time
         counts = {text: count for text, count in counts.items() if count > UNIX_SECONDS[0]}
-    # Where no day is above 12, either reading of 01/02/2024 puts the same images on the same day.
-    day_first = any(int(found[1]) > 12 for text in dated if (found := DAY_OR_MONTH.match(text)))
+    # Where no day is above 12, either reading of 01/02/2024 puts the same images on the same day. Those who write
+    # 01.02.2024 put the day first.
+    first_numbers = filter(None, map(DAY_OR_MONTH.match, dated))
+    day_first = any(int(found[1]) > 12 or found[2] == "." for found in first_numbers)
     known = {text: _date(_expanded(text) if text in compact else text, day_first) for text in dated}
     seconds = np.array([known.get(text, np.nan) for text in texts])
     if counts:
@@ -92,7 +96,7 @@ def _clock(ticks: np.ndarray, in_days: bool) -> np.ndarray:
             raise UnclearClock("That could be a spreadsheet's count of days, or seconds.")
         return (ticks - SPREADSHEET_1970) * DAY
     seconds = ticks.copy()
-    for _ in range(3):
+    for _ in range(3):  # from ns, us or ms: 1e11 seconds would be the year 5138
         seconds[seconds > 1e11] /= 1000
     is_unix = (UNIX_SECONDS[0] < seconds) & (seconds < UNIX_SECONDS[1])
     if is_unix.sum() > 0.9 * (seconds > 0).sum():

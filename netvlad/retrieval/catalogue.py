@@ -1,40 +1,55 @@
-"""What a map holds besides descriptors: each image's row, name, content and position.
+"""A map as it was last committed: its segments, and each image's row, name, content and position.
 
-An image's id is its place among those stored. Its row is its number among those added, repeated frames included.
+An image's id is its place among those stored, and falls when an earlier image is removed. Its row is its number
+among those added, repeated frames included, and never changes.
 """
 
-from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from netvlad.files import Arrays, write_arrays
+from netvlad.errors import InputError
+from netvlad.files import Arrays
 from netvlad.places.locate import Position
-from netvlad.retrieval.positions import as_position, as_table
-from netvlad.retrieval.segment import Segment
+from netvlad.retrieval.array_file import Gone
+from netvlad.retrieval.codes import as_float32
+from netvlad.retrieval.positions import KEYS, as_position
+from netvlad.retrieval.segment import Segment, name_keys
 from netvlad.retrieval.store import FORMAT_VERSION, Manifest, Store
+from netvlad.work import Result, spread
+
+NEWEST = 32  # segments: those that a stream of frames keeps replacing
+MEAN_SAMPLE = 512  # vectors
 
 
-class Entry(NamedTuple):
-    """An image that is about to be stored."""
+class Corrections:
+    """Positions that were given after their images: `values` (n, keys) for the sorted `rows` (n,)."""
 
-    given: int  # its place among the images of this call
-    row: int
-    name: str
+    def __init__(self, rows: np.ndarray, keys: Sequence[str], values: np.ndarray) -> None:
+        order = np.argsort(rows)
+        self.rows, self.keys, self.values = rows[order], keys, values[order]
+
+    def get(self, row: int) -> Position | None:
+        place = self.rows.searchsorted(row)
+        is_corrected = place < len(self.rows) and self.rows[place] == row
+        return as_position(self.keys, self.values[place]) if is_corrected else None
+
+    def by_row(self) -> dict[int, Position | None]:
+        return {
+            row: as_position(self.keys, values) for row, values in zip(self.rows.tolist(), self.values, strict=True)
+        }
 
 
 class Catalogue:
+    """It changes only in `refresh`, so ids hold from one call of that to the next."""
+
     def __init__(self, store: Store, fingerprint: str) -> None:
         self.store, self.manifest = store, Manifest(fingerprint)
         self.segments: list[Segment] = []
-        self.starts, self.rows = [0], array("q")  # the first id of each segment, and the row of each id
-        self.corrections: dict[int, Position | None] = {}  # positions that were given after their images
-        self._ids: dict[bytes, int] = {}  # by content. Only adding needs these two, so it fills them.
-        self._names: set[str] = set()
-        self._catalogued = 0  # segments
+        self.starts = [0]  # the first id of each segment, then the number of images
+        self.corrections = Corrections(np.zeros(0, np.int64), [], np.zeros((0, 0)))
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -43,17 +58,50 @@ class Catalogue:
     def next_row(self) -> int:
         return max(self.manifest.rows, len(self))
 
-    def follow(self, manifest: Manifest) -> None:
+    def refresh(self) -> None:
         """Take in what any writer has committed."""
-        for number in range(len(self.segments), manifest.segments):
-            self.segments.append(Segment(self.store.segment(number), manifest.fingerprint, len(self)))
-            self.starts.append(len(self) + len(self.segments[-1].names))
-            self.rows.extend(self.segments[-1].rows.tolist())
+        self.consistently(lambda: None)
+
+    def consistently(self, read: Callable[[], Result]) -> Result:
+        """Refresh and call `read`. If a writer deletes a segment that it needs, it starts again on the newer map."""
+        while True:
+            manifest = self.store.read() or self.manifest
+            try:
+                if manifest != self.manifest:
+                    self._follow(manifest)
+                return read()
+            except Gone:
+                if self.store.read() in (manifest, None):
+                    raise
+
+    def _follow(self, manifest: Manifest) -> None:
+        if manifest.fingerprint != self.manifest.fingerprint:
+            raise InputError(
+                f"The map {self.store.folder} was made with another model. "
+                f"Use its own, {self.store.model}, or name a new map."
+            )
+        known = dict(zip(self.manifest.live, self.segments, strict=True))
+        segments, count = [], 0
+        for number in manifest.live:
+            segments.append(known.get(number) or Segment(self.store.segment(number), manifest.fingerprint, count))
+            count += segments[-1].count
+        # Held open, the newest can be merged away during a long search, which would otherwise never end.
+        for segment in segments[-NEWEST:]:
+            segment.file.hold()
+        for segment in set(self.segments[-NEWEST:]) - set(segments[-NEWEST:]):
+            segment.file.release()
         if manifest.corrections != self.manifest.corrections:
-            file = Arrays(self.store.corrections, "map positions", FORMAT_VERSION)
-            positions = (as_position(file.header["keys"], values) for values in file["positions"])
-            self.corrections = dict(zip(file["ids"].tolist(), positions, strict=True))
-        self.manifest = manifest
+            self.corrections = self._read_corrections(segments)
+        self.manifest, self.segments = manifest, segments
+        self.starts = list(accumulate((segment.count for segment in segments), initial=0))
+
+    def _read_corrections(self, segments: Sequence[Segment]) -> Corrections:
+        file = Arrays(self.store.corrections, "map positions", FORMAT_VERSION)
+        if "rows" in file.names:
+            rows = file["rows"]
+        else:  # format 2 has ids, and no removal that would shift them
+            rows = np.concatenate([segment.rows for segment in segments])[file["ids"]]
+        return Corrections(rows, file.header["keys"], file["positions"])
 
     def find(self, image: int) -> tuple[Segment, int]:
         """The segment of the image with this id, and its place there."""
@@ -62,64 +110,72 @@ class Catalogue:
 
     def ids_before(self, row: int) -> int:
         """How many stored images have a lower row. For a stored image's row, that is its id."""
-        return bisect_left(self.rows, row)
+        number = bisect_right(self.segments, row, key=lambda segment: segment.rows[0]) - 1
+        return 0 if number < 0 else self.starts[number] + int(self.segments[number].rows.searchsorted(row))
+
+    def id_of(self, row: int) -> int:
+        image = self.ids_before(row)
+        if image == len(self) or self.row(image) != row:
+            raise InputError(f"The map {self.store.folder} has no image in row {row}. It may have been removed.")
+        return image
+
+    def row(self, image: int) -> int:
+        segment, place = self.find(image)
+        return int(segment.rows[place])
 
     def name(self, image: int) -> str:
         segment, place = self.find(image)
-        return segment.names[place]
+        return segment.name(place)
 
     def position(self, image: int) -> Position | None:
         segment, place = self.find(image)
-        return self.corrections.get(image) or segment.position(place)
+        return self.corrections.get(segment.rows[place]) or segment.position(place)
 
-    def ids_of(self, digests: np.ndarray) -> list[int | None]:
-        """The id of each of these contents, if the map holds it."""
-        for number in range(self._catalogued, len(self.segments)):
-            segment = self.segments[number]
-            self._ids.update(zip(segment.digests.tolist(), range(*self.starts[number : number + 2]), strict=True))
-            self._names.update(segment.names)
-        self._catalogued = len(self.segments)
-        return [self._ids.get(digest) for digest in digests.tolist()]
+    def position_table(self) -> tuple[list[str], np.ndarray]:
+        """Every image's position by id, as `as_table` gives them."""
+        values = np.full((len(self), len(KEYS)), np.nan)
+        for segment, start in zip(self.segments, self.starts, strict=False):
+            columns = [KEYS.index(key) for key in segment.file.header["position_keys"]]
+            values[start : start + segment.count, columns] = segment.positions
+        if len(self.corrections.rows) and self.segments:
+            rows = np.concatenate([segment.rows for segment in self.segments])
+            _, ids, places = np.intersect1d(rows, self.corrections.rows, assume_unique=True, return_indices=True)
+            values[ids] = np.nan
+            corrected = np.array([KEYS.index(key) for key in self.corrections.keys], int)
+            values[np.ix_(ids, corrected)] = self.corrections.values[places]
+        is_used = np.isfinite(values).any(0)
+        return [key for key, used in zip(KEYS, is_used, strict=True) if used], values[:, is_used]
 
-    def enter(
-        self, digests: np.ndarray, names: Sequence[str | None], paths: Sequence[str | None], stream_start: int
-    ) -> tuple[list[Entry], int]:
-        """The images to store, and the next row after them.
+    def vectors(self, ids: Iterable[int]) -> np.ndarray:
+        """The float32 vectors (n, d) of some images of a dense map. Sorted ids are read fastest."""
+        runs = groupby(map(self.find, ids), key=lambda found: found[0])
+        parts = [segment.vectors([place for _, place in run]) for segment, run in runs]
+        return as_float32(np.concatenate(parts))
 
-        A repeated frame is not stored but takes a row, so that rows count a camera's frames. An image that the map
-        holds under the same name takes none, since that is a job run again; unless its id is `stream_start` or more.
-        """
-        entries, row, seen = [], self.next_row, set()
-        taken: set[str] = set()
-        for given, (digest, held) in enumerate(zip(digests.tolist(), self.ids_of(digests), strict=True)):
-            name = names[given] or str(row)
-            if held is None and digest not in seen:
-                name = self._unique_name(name, paths[given], row, taken)
-                entries.append(Entry(given, row, name))
-                seen.add(digest)
-                taken.add(name)
-            elif held is not None and names[given]:
-                same_name = f"/{self.name(held)}".endswith(f"/{name}")
-                if same_name and held < stream_start:
-                    continue
-            row += 1
-        return entries, row
+    def sample(self) -> np.ndarray:
+        """Vectors (n, d) from all over a dense map, enough to estimate its mean."""
+        return self.vectors(spread(len(self), MEAN_SAMPLE))
 
-    def _unique_name(self, name: str, path: str | None, row: int, taken: set[str]) -> str:
-        """A name that another image has gets the folders above it, one by one, or failing that its row."""
-        longer = []
-        if path and Path(path).absolute().as_posix().endswith(f"/{name}"):
-            parts = Path(path).absolute().parts[1:]
-            longer = ["/".join(parts[-count:]) for count in range(name.count("/") + 2, len(parts) + 1)]
-        choices = (choice for choice in [name, *longer] if choice not in self._names and choice not in taken)
-        return next(choices, f"{name}#{row}")
+    def ids_by_digest(self, digests: Collection[bytes]) -> dict[bytes, int]:
+        """The ids of those of these contents that the map holds."""
+        wanted = np.frombuffer(b"".join(digest[:4] for digest in digests), np.uint32)
+        found = {}
+        for image in _ids_with([segment.digest_keys for segment in self.segments], wanted):
+            segment, place = self.find(image)
+            found[segment.digests[place].tobytes()] = image
+        return {digest: found[digest] for digest in digests if digest in found}
 
-    def write_corrections(self, positions: dict[int, Position]) -> int:
-        """Store new positions for these ids, and return how many differ. They count once the manifest says so."""
-        changed = {image: position for image, position in positions.items() if position != self.position(image)}
-        if changed:
-            corrections = self.corrections | changed
-            keys, values = as_table(list(corrections.values()))
-            arrays = {"ids": np.array(list(corrections)), "positions": values}
-            write_arrays(self.store.corrections, "map positions", FORMAT_VERSION, {"keys": keys}, arrays)
-        return len(changed)
+    def names_by_id(self, names: Collection[str]) -> dict[int, str]:
+        """The images that have any of these names."""
+        ids, wanted = _ids_with([segment.name_keys for segment in self.segments], name_keys(list(names))), set(names)
+        return {image: name for image in ids if (name := self.name(image)) in wanted}
+
+
+def _ids_with(keys_by_segment: list[np.ndarray], wanted: np.ndarray) -> list[int]:
+    """The ids whose 32-bit key is wanted. A table of the low bits rules out most of them with no sorting."""
+    if not keys_by_segment:
+        return []
+    keys, table = np.concatenate(keys_by_segment), np.zeros(2**16, bool)
+    table[wanted.astype(np.uint16)] = True
+    near = np.flatnonzero(table[keys.astype(np.uint16)])
+    return near[np.isin(keys[near], wanted)].tolist()

@@ -11,39 +11,60 @@ from netvlad.aggregation import Bag, BagOfWords
 from netvlad.model import Encoded, Model
 from netvlad.scratch import ScratchFile
 
-SHARD_BYTES = 2**28
+SHARD_BYTES = 2**28  # of descriptors in memory at once, while they are searched
+Rows = Sequence[int] | np.ndarray
 
 
 class Descriptors:
     """A vector (dim,) or a bag of words for each of `count` images, kept in a scratch file in `folder`.
 
-    Indexing reads rows, as it would from an array. Leaving a `with` block frees the file.
+    Indexing reads rows, as it would from an array. The file vanishes with the `with` block or the process;
+    a `ShardStore` is the kind that lasts.
     """
 
-    def __init__(self, count: int, dim: int, folder: Path) -> None:
-        self.dim, self.file, self.end = dim, ScratchFile(folder), 0
-        self.offsets, self.sizes = np.zeros((2, count), np.int64)  # of each row, in bytes
+    def __init__(self, count: int, dim: int, folder: Path, name: str | None = None) -> None:
+        self.dim = dim
+        self.files = [ScratchFile(folder, name)]  # new rows go to the first
+        self.end = 0  # of what has been written to that one
+        self.file_numbers = np.full(count, -1, np.int32)  # -1 until a row is stored
+        self.offsets, self.sizes = np.zeros((2, count), np.int64)  # in bytes
+        self.seconds = np.zeros(count, np.float32)  # that each row took to compute
         self.is_sparse = self.has_signatures = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.file.close()
+        for file in self.files:
+            file.close()
 
     def __len__(self) -> int:
         return len(self.offsets)
 
-    def put(self, rows: Sequence[int], encoded: Encoded) -> None:
-        """Store these rows. They may come in any order."""
+    @property
+    def is_missing(self) -> np.ndarray:
+        """(count,) bool: the rows that have yet to be stored."""
+        return self.file_numbers < 0
+
+    def put(self, rows: Rows, encoded: Encoded | list[bytes], seconds: float = 0) -> None:
+        """Store vectors (n, dim), bags or plain bytes in `rows` (n,), in any order. They took `seconds` together."""
         if isinstance(encoded, np.ndarray):
-            content, sizes = encoded.astype(np.float32, copy=False), np.full(len(rows), 4 * self.dim)
+            content = np.ascontiguousarray(encoded, np.float32).reshape(-1).view(np.uint8)
+            sizes = np.full(len(rows), 4 * self.dim)
         else:
-            self.is_sparse, self.has_signatures = True, encoded[0].signatures is not None
-            records = [_pack(bag) for bag in encoded]
-            content, sizes = np.concatenate(records), np.array([len(record) for record in records])
-        self.file.write(self.end, content)
-        self.offsets[rows], self.sizes[rows] = self.end + np.cumsum(sizes) - sizes, sizes
+            if isinstance(encoded[0], Bag):
+                self.is_sparse, self.has_signatures = True, encoded[0].signatures is not None
+            records = [_pack(item) if isinstance(item, Bag) else item for item in encoded]
+            content = np.frombuffer(b"".join(records), np.uint8)
+            sizes = np.array([len(record) for record in records])
+        self.seconds[rows] = seconds / len(rows)
+        self._append(rows, content, sizes)
+
+    def _append(self, rows: Rows, content: np.ndarray, sizes: np.ndarray) -> None:
+        self.files[0].write(self.end, content)
+        self.file_numbers[rows] = 0
+        self.offsets[rows] = self.end + np.cumsum(sizes) - sizes
+        self.sizes[rows] = sizes
         self.end += content.nbytes
 
     def fill(self, chunks: Iterable[Encoded]) -> None:
@@ -53,31 +74,41 @@ class Descriptors:
             self.put(range(start, start + len(chunk)), chunk)
             start += len(chunk)
 
+    def collect(self) -> None:
+        """Take in the rows that other processes have stored. A scratch file has none."""
+
     def __getitem__(self, rows: slice | np.ndarray) -> Encoded:
-        offsets, sizes = self.offsets[rows].tolist(), self.sizes[rows].tolist()
-        if not self.is_sparse:
-            vectors = np.empty((len(offsets), self.dim), np.float32)
-            for vector, offset in zip(vectors, offsets, strict=True):
-                self.file.read_into(vector, offset)
-            return vectors
-        records = [np.empty(size, np.uint8) for size in sizes]
-        for record, offset in zip(records, offsets, strict=True):
-            self.file.read_into(record, offset)
-        return [_unpack(record, self.has_signatures) for record in records]
+        if self.is_sparse:
+            return [_unpack(record, self.has_signatures) for record in self.records(rows)]
+        vectors = np.empty((len(self.offsets[rows]), self.dim), np.float32)
+        self._read_into(vectors, rows)
+        return vectors
+
+    def records(self, rows: slice | np.ndarray) -> list[np.ndarray]:
+        """Each row's bytes (size,), as they were stored."""
+        records = [np.empty(size, np.uint8) for size in self.sizes[rows].tolist()]
+        self._read_into(records, rows)
+        return records
+
+    def _read_into(self, targets: Iterable[np.ndarray], rows: slice | np.ndarray) -> None:
+        numbers, offsets = self.file_numbers[rows].tolist(), self.offsets[rows].tolist()
+        for target, number, offset in zip(targets, numbers, offsets, strict=True):
+            self.files[number].read_into(target, offset)
 
     def subset(self, rows: slice | np.ndarray) -> "Descriptors":
-        """Some of the rows, unread."""
+        """A view of some of the rows, which reads nothing and shares the files."""
         subset = copy.copy(self)
-        subset.offsets, subset.sizes = self.offsets[rows], self.sizes[rows]
+        subset.file_numbers, subset.offsets = self.file_numbers[rows], self.offsets[rows]
+        subset.sizes, subset.seconds = self.sizes[rows], self.seconds[rows]
         return subset
 
     def rows_in(self, size: int) -> int:
         """How many rows take about `size` bytes."""
         return max(size * len(self) // max(int(self.sizes.sum()), 1), 1)
 
-    def shards(self) -> Iterator[Encoded]:
-        """All rows in order, as many at a time as memory holds with ease."""
-        step = self.rows_in(SHARD_BYTES)
+    def shards(self, size: int | None = None) -> Iterator[Encoded]:
+        """All rows in order, about `size` bytes at a time. By default, what memory holds with ease."""
+        step = self.rows_in(size or SHARD_BYTES)
         for start in range(0, len(self), step):
             yield self[start : start + step]
 
@@ -86,7 +117,9 @@ def descriptor_bytes(model: Model, query: bool = False) -> int:
     """The size of one image's descriptor, or the most that its bag of words can take."""
     if not isinstance(model.aggregation, BagOfWords):
         return 4 * model.dim
-    words = model.features.expected_count(model.sizing.pixels) * (model.aggregation.query_words if query else 1)
+    words = model.features.expected_count(model.sizing.pixels)
+    if query:  # each of a query's features is assigned to several words
+        words *= model.aggregation.query_words
     return bag_bytes(min(words, model.dim), model.aggregation.projection is not None)
 
 
@@ -95,8 +128,8 @@ def bag_bytes(words: int, has_signatures: bool) -> int:
     return words * (16 if has_signatures else 8)
 
 
-def _pack(bag: Bag) -> np.ndarray:
-    return np.concatenate([column.view(np.uint8) for column in bag if column is not None])
+def _pack(bag: Bag) -> bytes:
+    return b"".join(column.tobytes() for column in bag if column is not None)
 
 
 def _unpack(record: np.ndarray, has_signatures: bool) -> Bag:

@@ -1,103 +1,108 @@
-"""A second look at the best candidates, by matching local features.
+"""Matching the local features of a query with those of its candidates, by the Hamming distance of their codes.
 
+It runs on the CPU whatever the model's device: counting bits is several times quicker there than a matrix product.
 Shapes: C candidates, N features of the query, M of a candidate.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import faiss
 import numpy as np
 import torch
-from torch import Tensor
 
-from netvlad.aggregation import unit
-from netvlad.features.local import Extractor, ImageFeatures, LocalFeatures
+from netvlad.features.local import ImageFeatures
 from netvlad.images.decode import Source
-from netvlad.images.sizing import Sizing
-from netvlad.retrieval.ranking import Ranking
+from netvlad.retrieval.local_codes import unpack
 from netvlad.work import progress
 
 Loader = Callable[[list[int]], list[ImageFeatures]]  # from row numbers
 
-HELD_IMAGES = 1024  # whose features are in memory at once
-CPU_SIMILARITIES, GPU_SIMILARITIES = 2**21, 2**27  # at once
-MIN_FEATURES = 4
+HELD_IMAGES = 4096  # whose codes are in memory at once: 250 MB of SIFT's
+DISTANCES_AT_ONCE = 2**18  # they stay in a core's own cache
+UNMATCHED = -1
+NO_FEATURES = unpack(b"")  # stands for a filler among the candidates
 
 
-class Matches(NamedTuple):
-    sources: Tensor  # (N, 2): where the query's features are
-    targets: Tensor  # (C, N, 2): where each one's nearest is
-    mutual: Tensor  # (C, N): whether it is that one's nearest too
-
-    def points(self, chosen: Tensor) -> list[np.ndarray]:
-        """For each candidate: x and y in both images of the matches in the mask `chosen` (C, N)."""
-        both = torch.cat([self.sources.expand_as(self.targets), self.targets], 2)
-        return [points[mask] for points, mask in zip(both.cpu().numpy(), chosen.cpu().numpy(), strict=True)]
+def hamming_distances(codes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(N, M) int32, between uint8 codes (N, bytes) and (M, bytes)."""
+    codes, others = np.ascontiguousarray(codes), np.ascontiguousarray(others)
+    distances, pointer = np.empty((len(codes), len(others)), np.int32), faiss.swig_ptr
+    faiss.hammings(pointer(codes), pointer(others), len(codes), len(others), codes.shape[1], pointer(distances))
+    return distances
 
 
-def match(query: ImageFeatures, candidates: Sequence[ImageFeatures], ratio: float | None = None) -> Matches:
-    """With a `ratio`, a mutual match must also be that much nearer than the second nearest."""
-    x = query.descriptors
-    most = CPU_SIMILARITIES if x.is_cpu else GPU_SIMILARITIES
-    step = max(most // (len(x) * max(len(image.positions) for image in candidates)), 1)
-    targets, mutual = [], []
-    for start in range(0, len(candidates), step):
-        descriptors, positions, _ = LocalFeatures.pad(candidates[start : start + step])
-        nearest, kept = _mutual_nearest(x @ descriptors.mT, ratio)
-        targets.append(positions.take_along_dim(nearest[..., None], 1))
-        mutual.append(kept)
-    return Matches(query.positions, torch.cat(targets), torch.cat(mutual))
+def find_nn(codes: np.ndarray, others: np.ndarray, ratio: float | None = None) -> np.ndarray:
+    """(N,): each code's nearest neighbour among `others`, the first of any that tie.
+
+    With a `ratio` (Lowe, 2004), a code is `UNMATCHED` unless its nearest is that much nearer than its second nearest.
+    """
+    matches = np.full(len(codes), UNMATCHED)
+    if not len(others):
+        return matches
+    step = max(DISTANCES_AT_ONCE // len(others), 1)
+    for start in range(0, len(codes), step):
+        distances = hamming_distances(codes[start : start + step], others)
+        nearest = distances.argmin(1)
+        if ratio:
+            nearest[~ratio_test(distances, nearest, ratio)] = UNMATCHED
+        matches[start : start + step] = nearest
+    return matches
 
 
-def _mutual_nearest(similarity: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-    """From cosines (C, N, M), which it overwrites: each feature's nearest (C, N), and whether that is mutual."""
-    # Positive floats are ordered as their bits are, and a CPU searches integers far faster, in NumPy most of all.
-    bits = similarity.view(torch.int16 if similarity.element_size() == 2 else torch.int32)
-    nearest = torch.from_numpy(bits.numpy().argmax(2)) if bits.is_cpu else bits.argmax(2)
-    best, rivals = bits.gather(2, nearest[..., None])[..., 0], bits.amax(1)
-    mutual = (best >= rivals.gather(1, nearest)) & (best > 0)  # padding scores 0
-    rows = torch.arange(bits.shape[1], device=bits.device)
-    claims = rows.where(mutual, len(rows))
-    first = claims.new_full(rivals.shape, len(rows)).scatter_reduce_(1, nearest, claims, "amin")
-    mutual = first.gather(1, nearest) == rows  # ties would match one feature twice
-    if ratio:
-        second = bits.scatter_(2, nearest[..., None], 0).amax(2)
-        mutual &= 1 - best.view(similarity.dtype).float() < ratio**2 * (1 - second.view(similarity.dtype).float())
-    return nearest, mutual
+def ratio_test(distances: np.ndarray, nearest: np.ndarray, ratio: float) -> np.ndarray:
+    """(N,): whether the `nearest` in each row of `distances` (N, M), which it overwrites, stands out from the rest."""
+    rows = np.arange(len(distances))
+    best = distances[rows, nearest]
+    distances[rows, nearest] = np.iinfo(distances.dtype).max
+    return best < ratio * distances.min(1)
 
 
-class Verdict(NamedTuple):
-    """For each candidate."""
+def mutual_check(matches: np.ndarray, codes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(N,): for each of the `matches` that `find_nn` gave, whether the search back from `others` returns to it."""
+    chosen = np.zeros(len(others), bool)
+    chosen[matches[matches != UNMATCHED]] = True
+    targets = np.flatnonzero(chosen)
+    back = find_nn(others[targets], codes)
+    mutual = np.zeros(len(codes), bool)
+    mutual[back[matches[back] == targets]] = True
+    return mutual
+
+
+class LocalMatches(NamedTuple):
+    """What matching found for each candidate."""
 
     inliers: list[np.ndarray]  # (n, 4): x and y in both images of the matches that agree on the geometry
-    evidence: np.ndarray
+    evidence: np.ndarray  # (C,): what `combine` takes. It may depend on the other candidates.
+    support: np.ndarray  # (C,): the share of the query's features that are inliers, from 0 to 1
 
 
-@dataclass
-class Matcher:
-    features: Extractor
-    sizing: Sizing
-    device: torch.device
-    dtype: torch.dtype
+class Matcher(ABC):
+    """A way to reorder candidates by local features."""
 
-    def judge(self, query: ImageFeatures, candidates: Sequence[ImageFeatures]) -> Verdict:
-        raise NotImplementedError
+    device: torch.device  # the model's
 
-    def merit(self, scores: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-        """What candidates are sorted by."""
-        raise NotImplementedError
-
+    @abstractmethod
     def extract(self, images: Sequence[Source]) -> list[ImageFeatures]:
-        return [self.prepare(image) for image in self.features.each(images, self.sizing, self.device)]
+        """The images' features, as `match_candidates` takes them."""
 
     def prepare(self, image: ImageFeatures) -> ImageFeatures:
-        return ImageFeatures(unit(image.descriptors).to(self.dtype), image.positions).to(self.device)
+        """Features that a map has stored, as `match_candidates` takes them."""
+        return image
+
+    @abstractmethod
+    def match_candidates(self, query: ImageFeatures, candidates: Sequence[ImageFeatures]) -> LocalMatches:
+        """There may be no candidates, and an image may have no features."""
+
+    @abstractmethod
+    def combine(self, scores: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        """(C,): what to sort by, highest first, from retrieval's `scores` (C,). Fillers score -inf, and stay last."""
 
     def compare(
         self, candidates: np.ndarray, load_database: Loader, load_queries: Loader | None = None
-    ) -> Iterator[Verdict]:
-        """A verdict for each row of candidate ids (Q, k). With no `load_queries`, row i is about database image i."""
+    ) -> Iterator[LocalMatches]:
+        """Match each row of candidate ids (Q, k). With no `load_queries`, row i is about database image i."""
         held: dict[int, ImageFeatures] = {}
         with progress("Matching", len(candidates), "query") as bar:
             for rows, needed in _chunks(candidates):
@@ -107,28 +112,9 @@ class Matcher:
                 held |= zip(missing, load_database(missing), strict=True)
                 queries = load_queries(rows) if load_queries else [held[row] for row in rows]
                 for row, query in zip(rows, queries, strict=True):
-                    yield self._judge_usable(query, [held.get(image) for image in candidates[row].tolist()])
+                    ids = candidates[row].tolist()
+                    yield self.match_candidates(query, [held.get(image, NO_FEATURES) for image in ids])
                     bar.update()
-
-    def _judge_usable(self, query: ImageFeatures, candidates: Sequence[ImageFeatures | None]) -> Verdict:
-        """Fillers, and images with hardly a feature, have no inliers."""
-        verdict = Verdict([np.zeros((0, 4), np.float32)] * len(candidates), np.zeros(len(candidates)))
-        usable = {place: c for place, c in enumerate(candidates) if c and len(c.positions) >= MIN_FEATURES}
-        if usable and len(query.positions) >= MIN_FEATURES:
-            for place, inliers, evidence in zip(usable, *self.judge(query, list(usable.values())), strict=True):
-                verdict.inliers[place], verdict.evidence[place] = inliers, evidence
-        return verdict
-
-    def reorder(
-        self, ranking: Ranking, depth: int, load_queries: Loader, load_database: Loader
-    ) -> tuple[Ranking, list[list[np.ndarray]]]:
-        """Reorder the first `depth` of each row. Scores stay the retrieval's. Also gives their inliers."""
-        order = np.tile(np.arange(ranking.ids.shape[1]), (len(ranking.ids), 1))
-        inliers = []
-        for row, verdict in enumerate(self.compare(ranking.ids[:, :depth], load_database, load_queries)):
-            order[row, :depth] = np.argsort(-self.merit(ranking.scores[row, :depth], verdict.evidence), kind="stable")
-            inliers.append([verdict.inliers[place] for place in order[row, :depth]])
-        return ranking.take(order), inliers
 
     def loader(self, images: Sequence[Any] | np.ndarray) -> Loader:
         """For images, or for features that were already extracted."""

@@ -14,9 +14,11 @@ class Ranking(NamedTuple):
 
     @classmethod
     def empty(cls, queries: int, k: int) -> "Ranking":
+        """With no image for any query."""
         return cls(np.full((queries, k), -1), np.full((queries, k), -np.inf, np.float32))
 
     def take(self, order: np.ndarray) -> "Ranking":
+        """Each query's entries in the `order` (Q, n)."""
         return Ranking(np.take_along_axis(self.ids, order, 1), np.take_along_axis(self.scores, order, 1))
 
     def keep(self, wanted: np.ndarray, k: int) -> "Ranking":
@@ -35,6 +37,8 @@ Search = Callable[[Any, int], Ranking]  # from queries and a depth k
 
 
 class Index(Protocol):
+    """Descriptors that can be added to and searched. Ids count in the order of adding."""
+
     def __len__(self) -> int: ...
 
     def add(self, encoded: Any) -> None: ...

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import subprocess
+from collections.abc import Sequence
 
 from lightning_fabric.plugins.environments import (
     ClusterEnvironment,
@@ -17,12 +18,15 @@ from netvlad.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def choose_environment(devices: int, nodes: int) -> list[ClusterEnvironment]:
+def choose_environment(devices: int, nodes: int, given: Sequence[object] = ()) -> list[ClusterEnvironment]:
     """Lightning's plugins for `devices` devices on each of `nodes` nodes. It refuses a wrong count of processes.
 
-    Left to itself, Lightning takes SLURM's tasks for the ranks, however many devices it was asked for.
+    Left to itself, Lightning takes SLURM's tasks for the ranks, however many devices it was asked for. A cluster
+    environment among the user's `given` plugins takes precedence.
     """
     wanted = devices * nodes
+    if any(isinstance(plugin, ClusterEnvironment) for plugin in given):
+        return []
     if TorchElasticEnvironment.detect():
         started, advice = int(os.environ["WORLD_SIZE"]), f"torchrun --nnodes={nodes} --nproc-per-node={devices}"
     elif SLURMEnvironment.detect():

@@ -1,4 +1,4 @@
-"""From the trunk cache to descriptors and to training batches."""
+"""Loading from the trunk cache: training batches, and streams of descriptors for mining and validation."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -7,65 +7,85 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netvlad.devices import beside, send
+from netvlad import ranks
+from netvlad.devices import prefetched, send, send_array
 from netvlad.features.local import LocalFeatures
 from netvlad.images.batches import fitting_batch, group_by_shape
 from netvlad.images.sizing import Size
 from netvlad.resources import GB, free_memory
-from netvlad.training import ranks
+from netvlad.training.batches import Plan
 from netvlad.training.cache import TrunkCache
-from netvlad.training.mining import Plan
 from netvlad.work import Item, Result, progress
 
 CHUNK_IMAGES = 512  # whose descriptors are on the device at once
-BATCH_BYTES = 3 * GB
+BATCH_BYTES = 3 * GB  # the most that the activations of one batch may take, with no gradients
 
 
 class Batch(NamedTuple):
-    groups: list[tuple[Tensor, Size]]  # from the cache, one for each image size; the indices count through them
-    anchors: Tensor
-    positives: Tensor
-    negatives: Tensor
+    """A `Plan` with its M images loaded, and its masks on the device."""
+
+    groups: list[tuple[Tensor, Size]]  # this rank's images, from the cache, one group for each size
+    images: np.ndarray  # (M,) their numbers, through the groups and then through the ranks that share the batch
+    positives: Tensor  # (M, M)
+    negatives: Tensor  # (M, M)
+    labels: Tensor | None  # (M,)
 
 
 class Feeder:
-    """`image_bytes` is the most memory that one image takes in the backbone's top and the layer."""
+    """Reads batches from a cache ahead of their use.
+
+    `image_bytes` is the most memory that one image takes in the backbone's top and the aggregator.
+    """
 
     def __init__(self, cache: TrunkCache, image_bytes: float) -> None:
         self.cache, self.device, self.image_bytes = cache, cache.device, image_bytes
 
-    def _ahead(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        return map(load, items) if self.cache.on_gpu else beside(self.device, load, items)
+    def _prefetch(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        return map(load, items) if self.cache.on_gpu else prefetched(self.device, load, items)
 
-    def _read(self, images: np.ndarray) -> tuple[Tensor, Size]:
-        return send(self.cache.read(images.tolist()), self.device), self.cache.sizes[images[0]]
+    def _read(self, rows: np.ndarray) -> tuple[Tensor, Size]:
+        return send(self.cache.read(rows.tolist()), self.device), self.cache.size_of(rows[0])
 
-    def _groups(self, images: np.ndarray, most: int) -> list[list[int]]:
-        return group_by_shape((self.cache.sizes[image] for image in images), most)
+    def _group_by_size(self, rows: np.ndarray, batch_size: int) -> list[list[int]]:
+        return group_by_shape(map(self.cache.size_of, rows), batch_size)
 
-    def batches(self, plans: Iterable[Plan]) -> Iterator[Batch]:
-        def load(plan: Plan) -> Batch:
-            groups = self._groups(plan.images, len(plan.images))
-            order = np.concatenate(groups)
-            place = np.argsort(order)
-            roles = place[plan.anchors], place[plan.positives], plan.negatives[:, order]
-            on_device = (send(torch.from_numpy(role), self.device) for role in roles)
-            return Batch([self._read(plan.images[group]) for group in groups], *on_device)
+    def batches(self, plans: Iterable[tuple[Plan, np.ndarray]]) -> Iterator[Batch]:
+        """Load each plan. It comes with the cache's rows (M,) for its images."""
+        return self._prefetch(lambda planned: self._load(*planned), plans)
 
-        return self._ahead(load, plans)
+    def _load(self, plan: Plan, rows: np.ndarray) -> Batch:
+        images, positives, negatives = plan.images, plan.positives, plan.negatives
+        if plan.labels is not None:  # a batch by place has one image size, and the ranks share it
+            groups = [self._read(ranks.own_share(rows))]
+            labels = send_array(plan.labels, self.device)
+        else:
+            by_size = self._group_by_size(rows, len(rows))
+            groups = [self._read(rows[group]) for group in by_size]
+            labels = None
+            order = np.concatenate(by_size)
+            pairs = np.ix_(order, order)
+            images, positives, negatives = images[order], positives[pairs], negatives[pairs]
+        return Batch(groups, images, send_array(positives, self.device), send_array(negatives, self.device), labels)
 
     def stream(self, function: Callable[[LocalFeatures], Tensor], images: np.ndarray, label: str) -> Iterator[Tensor]:
-        """`function` of each image's local features, in order, in chunks. The ranks share the work of each chunk."""
+        """Apply `function` to the local features of `images` (n,), with no gradients.
+
+        The results come in order, in chunks of up to `CHUNK_IMAGES` rows. The ranks share the work of each chunk.
+        """
         chunks = np.split(images, range(CHUNK_IMAGES, len(images), CHUNK_IMAGES))
-        shares, most = [ranks.own_share(chunk) for chunk in chunks], self._batch_size()
-        groupings = [self._groups(share, most) for share in shares]
-        wanted = (share[group] for share, groups in zip(shares, groupings, strict=True) for group in groups)
-        batches = self._ahead(self._read, wanted)
+        shares = [ranks.own_share(chunk) for chunk in chunks]
+        batch_size = self._batch_size()
+        groupings = [self._group_by_size(share, batch_size) for share in shares]
+        batch_rows = []
+        for share, groups in zip(shares, groupings, strict=True):
+            batch_rows += [share[group] for group in groups]
+        batches = self._prefetch(self._read, batch_rows)
         with progress(label, len(images)) as bar:
             for chunk, groups in zip(chunks, groupings, strict=True):
                 with torch.no_grad():
                     values = torch.cat([function(self.cache.features(*next(batches))) for _ in groups])
-                values = values[send(torch.from_numpy(np.argsort(np.concatenate(groups))), self.device)]
+                original_order = np.argsort(np.concatenate(groups))
+                values = values[send_array(original_order, self.device)]
                 if self.device.type == "cuda" and not self.cache.on_gpu:
                     torch.cuda.synchronize(self.device)  # or uploads for a slow GPU pile up in pinned memory
                 ranks.stop_together()

@@ -1,0 +1,2 @@
+name: places
+root: ??? # a folder a place: ROOT/PLACE/*.jpg, or ROOT/{train,val,test}/{database,queries}/PLACE/*.jpg

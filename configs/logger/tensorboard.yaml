@@ -1,0 +1,1 @@
+name: tensorboard # it needs the extra of that name
