@@ -9,12 +9,9 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from common import data, show, timed
 from jobs import create_job, run_job
 
-from netvlad import NetVLAD
 from netvlad.images.survey import header_size, read_all
 from netvlad.places.folders import read_folders
 from netvlad.training.cache import TrunkCache
@@ -26,24 +23,8 @@ VARIANTS = [
     "recipe.temperature=0.08",
     "whitening.enabled=false",
     "trainer.max_epochs=0",
-    "pool=max",
-    "pool=gem",
+    "aggregator=gem",
 ]
-
-
-class Pooling(NetVLAD):
-    """A generalised mean over positions, as a reference. An infinite power is the maximum."""
-
-    def __init__(self, dim, power):
-        super().__init__(2, dim)
-        self.power = power
-
-    @property
-    def output_dim(self):
-        return self.centroids.shape[1]
-
-    def aggregate(self, features):
-        return F.normalize(torch.linalg.vector_norm(features.descriptors.float().clamp_min(1e-6), self.power, 1))
 
 
 def fill_once(cache, *arguments, fill=TrunkCache.fill, filled={}):  # noqa: B006
@@ -64,10 +45,7 @@ def folded():
 
 
 def validate(variant, seed, splits, sizes):
-    overrides = [word for word in variant.split() if not word.startswith("pool=")]
-    job, config = create_job([*overrides, f"seed={seed}"], *splits, sizes)
-    if "pool=" in variant:
-        job.model.aggregation = Pooling(job.model.features.dim, 3 if "gem" in variant else torch.inf)
+    job, config = create_job([*variant.split(), f"seed={seed}"], *splits, sizes)
     outcome = run_job(job, config)
     return outcome.recall(1), outcome.recall(5)
 

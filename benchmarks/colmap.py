@@ -14,7 +14,7 @@ from netvlad import fitting
 from netvlad.features.sift import SIFT_PIXELS, Sift
 from netvlad.images.find import images_in
 from netvlad.images.sizing import Sizing
-from netvlad.retrieval.index import build_index
+from netvlad.retrieval.inverted import InvertedFile
 
 WORDS = 8192
 pycolmap.logging.minloglevel = 3
@@ -65,7 +65,8 @@ def query(images=10_000, each=500):
     queries = fitting.extract(sift, sizing, images_in(data("london/images/train/queries"))[:500:10], cpu)
     parts = [(x, torch.randperm(len(x))[:each]) for x, _ in photos * (images // len(photos))]
     model = fitting.fit_on_features("bow", sift, sizing, photos, cpu, WORDS)
-    ours = build_index(model, [model.aggregation.bag(x[rows]) for x, rows in parts])
+    ours = InvertedFile(model.dim)
+    ours.add([model.aggregation.bag(x[rows]) for x, rows in parts])
     theirs = colmap_vocabulary(512 * fitting.draw_descriptors(photos, 100_000).numpy(), iterations=4)
     for number, (x, rows) in enumerate(parts):
         keypoints = pycolmap.keypoints_from_matrix(np.ones((len(rows), 4), np.float32))

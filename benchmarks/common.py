@@ -8,17 +8,22 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 from netvlad.devices import pick_device, pick_dtype
+from netvlad.features import winograd
 from netvlad.work import CORES
 
 DEVICE = pick_device()
 GPU = DEVICE.type == "cuda"
 REHEARSAL = "NETVLAD_REHEARSAL" in os.environ  # cuda.py on the simulated card, where sizes must be small
+PRECISION = str(pick_dtype(DEVICE)).removeprefix("torch.")  # of backbones
+CPU_TIME = "NETVLAD_CPU_TIME" in os.environ  # on a busy machine: count CPU seconds of all threads, not the clock's
+CLOCK = "CPU seconds" if CPU_TIME else "seconds"
 _scratch = tempfile.TemporaryDirectory(prefix="netvlad-benchmark-")
 SCRATCH = Path(_scratch.name)
 
@@ -31,11 +36,12 @@ def data(name):
 
 def timed(function, *arguments, **options):
     """Seconds, and the result."""
-    start = time.perf_counter()
+    clock = time.process_time if CPU_TIME else time.perf_counter
+    start = clock()
     result = function(*arguments, **options)
     if GPU:
         torch.cuda.synchronize()
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
 def side_by_side(*functions, rounds=3):
@@ -51,7 +57,8 @@ def matrix_rate():
 
 
 def operations(function):
-    with FlopCounterMode(display=False) as counter:
+    """Of plain convolutions, so that a floor means the same on any device."""
+    with FlopCounterMode(display=False) as counter, mock.patch.object(winograd, "is_faster", return_value=False):
         function()
     return counter.get_total_flops()
 
@@ -66,19 +73,21 @@ class Finished(NamedTuple):
 MEASURE = """import resource, subprocess, sys, time
 start = time.perf_counter()
 code = subprocess.call(sys.argv[1:])
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 sys.exit(code)"""
 
 
 def python(*arguments, check=True):
-    """A whole process: its wall time, peak memory and standard output."""
+    """A whole process: its time, peak memory and standard output."""
     ran = subprocess.run(
         [sys.executable, "-c", MEASURE, sys.executable, *map(str, arguments)], capture_output=True, text=True
     )
     if check and ran.returncode:
         sys.exit(ran.stderr)
     *output, figures = ran.stdout.splitlines()
-    return Finished(*map(float, figures.split()), "\n".join(output))
+    clock_seconds, cpu_seconds, megabytes = map(float, figures.split())
+    return Finished(cpu_seconds if CPU_TIME else clock_seconds, megabytes, "\n".join(output))
 
 
 def command(*arguments, check=True):
@@ -100,5 +109,5 @@ def record(what, value, unit="", target=None):
 
 def show(headers, rows):
     name = torch.cuda.get_device_name() if GPU else f"{CORES} CPU cores"
-    print(f"\n{name}, {pick_dtype(DEVICE)}, torch {torch.__version__}")
+    print(f"\n{name}, {PRECISION}, torch {torch.__version__}{', in CPU time' if CPU_TIME else ''}")
     print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)

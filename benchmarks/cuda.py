@@ -97,6 +97,7 @@ def main():
         checks.real_photos(data)
         checks.run("The paper's epoch", 100, "benchmarks/paper_epoch.py")
         checks.run("Embedding", 90, "benchmarks/embed.py", "random")
+        checks.run("A step by place", 60, "benchmarks/place_step.py")
         checks.run("The layer", 30, "benchmarks/layer.py")
         if not checks.rehearsing:
             checks.run("The paper's epoch at Pitts30k's size", 150, "benchmarks/paper_epoch.py", "7416", "--ours-only")

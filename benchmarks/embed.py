@@ -13,8 +13,7 @@ from photos import crops, mosaics
 from plain import plain_embed, plain_network
 
 import netvlad
-from netvlad.features.pretrained import PRESETS, create_backbone
-from netvlad.fitting import draw_descriptors, extract
+from netvlad.fitting import create_features, draw_descriptors, extract
 from netvlad.images.batches import batch_size
 from netvlad.images.decode import decode
 from netvlad.images.sizing import Sizing
@@ -29,10 +28,10 @@ if REHEARSAL:
 
 def untrained(backbone, photos):
     """A model as training leaves it, but for the training."""
-    features = create_backbone(*PRESETS[backbone], *sys.argv[1:])
-    layer = netvlad.NetVLAD(64, features.dim, bias=False)
+    features = create_features(backbone, *sys.argv[1:])
+    layer = netvlad.NetVLAD(64, features.dim, bias=False, init_ratio=10)
     model = netvlad.Model(Sizing(SEEN[0] * SEEN[1], 16), features, layer).place()
-    layer.initialise(draw_descriptors(extract(features, model.sizing, photos[:48], DEVICE), 20_000), ratio=10)
+    layer.initialise(draw_descriptors(extract(features, model.sizing, photos[:48], DEVICE), 20_000))
     model.whitening = Whitening.fit(torch.nn.functional.normalize(torch.randn(1100, model.dim, device=DEVICE)))
     return model
 

@@ -30,6 +30,7 @@ from simulation.memory import card
 
 from netvlad.devices import PRECISIONS
 from netvlad.evaluation import compare, measure
+from netvlad.evaluation.options import with_defaults
 from netvlad.features.local import ImageFeatures
 from netvlad.features.sift import Sift
 from netvlad.model import Model
@@ -38,6 +39,7 @@ from netvlad.retrieval.descriptors import Descriptors
 from netvlad.scratch import ScratchFile
 from netvlad.training import cache, mining, module, run
 from netvlad.training.trainer import create_trainer
+from netvlad.training.validation import Validation
 from netvlad.vocabulary import Vocabulary
 
 VARIANTS = [
@@ -94,7 +96,7 @@ STAND_INS = [
     mock.patch("netvlad.features.sift.decode", blank),
     mock.patch.object(Sift, "detect", lambda *arguments: (np.ones((1500, 128), "f"), np.ones((1500, 2), "f"))),
     mock.patch("netvlad.vocabulary.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
-    mock.patch("netvlad.aggregation.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
+    mock.patch("netvlad.aggregation.words.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
     mock.patch.object(Vocabulary, "assign", lambda self, x, count: x.new_empty(len(x), count, dtype=torch.int64)),
     mock.patch.object(ImageFeatures, "to", downloaded),
     mock.patch.object(ScratchFile, "write", lambda *arguments: None),
@@ -133,13 +135,13 @@ def train(overrides, splits, peaks, stages):
     short = ["backbone.weights=random", "trainer.max_epochs=1", "+trainer.limit_train_batches=3"]
     on_disk = ["cache.device_share=0", "cache.memory_gb=0", "cache.disk_gb=1e6"]
     job, config = create_job([*short, *on_disk, *overrides], *splits, [SIZE] * sum(len(s.paths) for s in splits))
-    precision = create_trainer(config["trainer"], False, job.folder)[1]
+    precision = create_trainer(config["trainer"], job.folder)[1]
     peaks["stated"] = job.needs(PRECISIONS[precision]).compute / 1e9
     with (
         peaks.watch(stages[0], cache.TrunkCache, "fill"),
         peaks.watch(stages[1], module.Training, "_mine"),
         peaks.watch(stages[2], run, "_fit"),
-        peaks.watch(stages[3], module.Training, "_validate"),
+        peaks.watch(stages[3], Validation, "_validate"),
         peaks.of(stages[4]),
     ):
         run_job(job, config)
@@ -147,17 +149,18 @@ def train(overrides, splits, peaks, stages):
 
 
 def evaluate(model, split, peaks):
-    """`judge` gets each dense method's descriptors at the split's full count. Bags are searched on the CPU."""
+    """The search gets each dense method's descriptors at the split's full count. Bags are searched on the CPU."""
     few = replace(split, database=split.database[np.arange(1400)], queries=split.queries[np.arange(64)])
 
-    def judge_all(method, few, descriptors, *rest):
+    def search_all(method, few, descriptors, *rest):
         if not descriptors.is_sparse:
             with Descriptors(len(split.paths), method.dim, SCRATCH) as whole, peaks.of("eval: searching"):
                 whole.sizes[:] = 4 * method.dim
-                measure.judge(method, split, whole)
+                measure.search_and_score(method, split, whole)
 
-    with mock.patch.object(compare, "judge", judge_all), peaks.of("eval: embedding"):
-        compare.Comparison(model, compare.BASELINES, None, DEVICE, SCRATCH).run(few, [SIZE])
+    with mock.patch.object(compare, "search_and_score", search_all), peaks.of("eval: embedding"):
+        backbone = with_defaults({}).backbone  # idle beside a model
+        compare.Comparison(model, compare.BASELINES, backbone=backbone, device=DEVICE, scratch=SCRATCH).run(few, [SIZE])
 
 
 def measure_variant(variant, share):
@@ -168,7 +171,6 @@ def measure_variant(variant, share):
     gc.collect()
     with mock.patch.object(cache.TrunkCache, "read", uploaded):
         model = train(variant.split(), splits[:2], peaks, ["caching", "mining", "steps", "validation", "whitening"])
-    model.notes.threshold, model.notes.precision = 0.5, 0.8
     gc.collect()
     evaluate(model, splits[2], peaks)
     return peaks

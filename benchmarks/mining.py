@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import torch
 from common import show
+from jobs import configure
 
-from netvlad.cli.config import configure
 from netvlad.places.geography import on_the_ground
 from netvlad.places.places import Places, Split
 from netvlad.training.mining import Miner
@@ -25,10 +25,10 @@ def count_images(share, heading):
         east = np.linspace(0, share * DATABASE * SPACING, count)
         return Places(np.full(count, ""), on_the_ground(np.c_[east, 0 * east]), headings=np.full(count, heading))
 
-    split, recipe = Split("train", road(DATABASE), road(QUERIES)), Recipe(**configure("train", [], "")["recipe"])
+    split, recipe = Split("train", road(DATABASE), road(QUERIES)), Recipe(**configure("train", [])["recipe"])
     miner, random, vectors = Miner(split, recipe), np.random.default_rng(0), torch.randn(len(split.paths), 8)
     vectors, mined_images, trained_images = torch.nn.functional.normalize(vectors), [], 0
-    for queries in miner.rounds(1, recipe.refresh_queries, random):
+    for queries in miner.rounds(1, 0, random):
         distinct, places = np.unique(queries[:, 0], return_inverse=True)
         mined = miner.mine(distinct, lambda rows: mined_images.append(len(rows)) or [vectors[rows]], random)
         trained_images += sum(len(plan.images) for plan in map(miner.plan, queries[:, 0], mined[places]))

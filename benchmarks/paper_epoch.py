@@ -30,7 +30,7 @@ class Recorder(Callback):
     """The last epoch, to the end of its last step: its time, its batches, and the images embedded for mining."""
 
     def setup(self, trainer, module, stage):
-        miner, self.plans, self.mined = module.miner, [], 0
+        miner, self.plans, self.mined = module.source, [], 0
         plan, mine = miner.plan, miner.mine
 
         def counted(embed, images):
@@ -77,7 +77,8 @@ def plain_epoch(network, paths, plans):
     plain_embed(network, paths, *SIZE)  # what a port mines with
     optimizer = torch.optim.SGD([p for p in network.parameters() if p.requires_grad], 1e-3, 0.9)
     tuples = [
-        [[plan.images[a], plan.images[p], *plan.images[n]] for a, p, n in zip(*plan[1:], strict=True)] for plan in plans
+        [[*plan.images[[a, p]], *plan.images[plan.negatives[a]]] for a, p in np.argwhere(plan.positives)]
+        for plan in plans
     ]
     batches = [[image for images in batch for image in images] for batch in tuples]
     loader = torch.utils.data.DataLoader(

@@ -1,5 +1,7 @@
 """Inputs of any size, cut from real photos that nothing was tuned on."""
 
+from datetime import UTC, datetime, timedelta
+
 import numpy as np
 from common import SCRATCH, data
 from PIL import Image
@@ -66,3 +68,25 @@ def data_set(root, count):
             image.crop((left, top, left + 341, top + 256)).save(path)
             link.symlink_to(path)
     return images_in(root / "images")
+
+
+def drive(photos, path, rate=10):
+    """A video that pans over each photo for a second, and beside it a GPX track that moves 5 m in that time."""
+    import av
+    from gpxpy.gpx import GPX, GPXTrack, GPXTrackPoint, GPXTrackSegment
+
+    start = datetime(2024, 6, 1, 12, tzinfo=UTC)
+    with av.open(path, "w") as container:
+        container.metadata["creation_time"] = start.isoformat()
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast"}, width=320, height=256)
+        for photo in photos:
+            pixels = np.asarray(Image.open(photo))
+            for left in range(rate):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels[:, left : left + 320], "rgb24")))
+        container.mux(stream.encode())
+    step = 5 / 111_229  # degrees of latitude
+    points = [GPXTrackPoint(50 + n * step, 8, time=start + timedelta(seconds=n)) for n in range(len(photos) + 1)]
+    track = GPX()
+    track.tracks.append(GPXTrack())
+    track.tracks[0].segments.append(GPXTrackSegment(points))
+    path.with_suffix(".gpx").write_text(track.to_xml())

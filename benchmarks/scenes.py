@@ -1,45 +1,37 @@
-"""`netvlad classify` on scene15, and bag of words on OpenCV and scikit-learn: `scenes.py [METHOD]...`."""
+"""`netvlad classify` on scene15, beside bag of words on OpenCV and scikit-learn: `scenes.py [plain] [METHOD]...`.
 
+Each side is a whole process, imports included. Under `taskset -c 0`, the CPU seconds are those of one thread.
+"""
+
+import resource
 import sys
+from pathlib import Path
 
-import cv2
-import numpy as np
-from common import data, experiment, show, timed
-from sklearn.cluster import KMeans
-from sklearn.model_selection import GridSearchCV
-from sklearn.svm import LinearSVC
+from common import PRECISION, data, experiment, python, show
 
-from netvlad.work import in_threads
+TRAIN, TEST = data("scene15/train"), data("scene15/test")
 
 
-def grid_sift(path):
-    """An OpenCV bin is 1.5 keypoint sizes wide."""
-    grey = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
-    points = [
-        cv2.KeyPoint(x, y, 4 / 1.5, 0) for y in range(8, grey.shape[0] - 7, 8) for x in range(8, grey.shape[1] - 7, 8)
-    ]
-    return cv2.SIFT_create().compute(grey, points)[1]
+def cpu_seconds_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def plain():
-    """As many descriptors, iterations and cross-validation fits as ours, on all cores."""
-    paths = [sorted(data(f"scene15/{part}").glob("*/*")) for part in ("train", "test")]
-    features = [list(in_threads(grid_sift, part)) for part in paths]
-    pooled = np.concatenate(features[0])
-    words = KMeans(250, n_init=1, max_iter=20, random_state=0).fit(pooled[:: len(pooled) // 75_000])
-    train, test = ([np.bincount(words.predict(x), minlength=250) / len(x) for x in part] for part in features)
-    labels = [[path.parent.name for path in part] for part in paths]
-    search = GridSearchCV(LinearSVC(), {"C": [1, 10, 30, 100, 1000]}, cv=3).fit(train, labels[0])
-    return 100 * search.score(test, labels[1])
-
-
-rows = []
-for method in sys.argv[1:] or ["plain", "bow", "pyramid", "vlad"]:
+def measure(method):
+    """Accuracy, seconds by the clock, CPU seconds and peak megabytes."""
+    before = cpu_seconds_of_children()
     if method == "plain":
-        rows.append(["OpenCV and scikit-learn, imports not counted", *timed(plain)[::-1]])
+        ran = python(Path(__file__).with_name("plain_bow.py"), TRAIN, TEST)
+        accuracy = float(ran.output)
     else:
-        ran, metrics = experiment(
-            "classify", f"train={data('scene15/train')}", f"test={data('scene15/test')}", f"method={method}"
-        )
-        rows.append([method, metrics["accuracy"], ran.seconds, ran.megabytes])
-show(["method", "accuracy", "seconds", "MB"], rows)
+        ran, metrics = experiment("classify", f"train={TRAIN}", f"test={TEST}", f"method={method}")
+        accuracy = metrics["accuracy"]
+    return accuracy, ran.seconds, cpu_seconds_of_children() - before, ran.megabytes
+
+
+figures = {method: measure(method) for method in sys.argv[1:] or ["plain", "bow", "pyramid", "vlad"]}
+rows = [[method, PRECISION if method == "vlad" else "float32", *figures[method]] for method in figures]
+show(["method", "features in", "accuracy", "seconds", "CPU seconds", "MB"], rows)
+if {"plain", "bow"} <= figures.keys():
+    _, clock, cpu, _ = (plain / ours for plain, ours in zip(figures["plain"], figures["bow"], strict=True))
+    print(f"\nbow is {clock:.1f}x as fast as plain by the clock, and {cpu:.1f}x in CPU time, both in float32.")
