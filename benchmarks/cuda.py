@@ -91,9 +91,8 @@ def main():
         if "NETVLAD_DATA" not in os.environ:
             sys.exit("Set NETVLAD_DATA to the folder that docs/benchmarks.md describes.")
         checks.variables["NETVLAD_DATA"] = str(data := Path(os.environ["NETVLAD_DATA"]).absolute())
-        checks.run(
-            "CUDA tests", 180, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "--continue-on-collection-errors"
-        )
+        processes = "0" if checks.rehearsing else "auto"
+        checks.run("CUDA tests", 180, "-m", "pytest", "-q", "-m", "cuda", "-n", processes, "--tb=short")
         checks.real_photos(data)
         checks.run("The paper's epoch", 100, "benchmarks/paper_epoch.py")
         checks.run("Embedding", 90, "benchmarks/embed.py", "random")

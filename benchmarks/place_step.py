@@ -1,7 +1,7 @@
 """A step of `recipe=places` beside plain Lightning, timm, a DataLoader and pytorch-metric-learning: `place_step.py`.
 
-Both sides train ResNet18's last block before layer4 and a NetVLAD layer, on london's photos, in the same precision.
-The time of a step takes in the making of its batch. Weights are random, which does not change it.
+Both sides train ResNet18's last block before layer4 and a NetVLAD layer, in the same precision.
+The time of a step takes in the making of its batch. Weights and places are random, which does not change it.
 """
 
 import logging
@@ -13,14 +13,14 @@ import pytorch_lightning as pl
 import timm
 import torch
 import torch.nn.functional as F
-from common import DEVICE, GPU, REHEARSAL, SCRATCH, data, record, show, timed
+from common import DEVICE, GPU, REHEARSAL, SCRATCH, record, show, timed
+from photos import crops
 from PIL import Image
 from pytorch_metric_learning import losses, miners
 from torchvision.transforms import v2
 
 import netvlad
 from netvlad.devices import pick_dtype
-from netvlad.places.place_set import cut_into_places
 from netvlad.work import CORES
 
 FULL = GPU and not REHEARSAL
@@ -93,12 +93,11 @@ def plain(places, workers):
 
 
 def ours(places, views):
-    labelled = netvlad.Places(np.concatenate(places), labels=np.arange(len(places)).repeat(K).astype(str))
+    labelled = netvlad.Places(places.ravel(), labels=np.arange(len(places)).repeat(K).astype(str))
     netvlad.train(
         labelled,
         SCRATCH / f"views-{views}",
         epochs=1,
-        val_data=london[london.splits == "val"][::7],
         recipe={"name": "places", "batch_places": P},
         backbone={"weights": "random", "pixels": HEIGHT * WIDTH},
         augment={"views": views},
@@ -112,10 +111,7 @@ def ours(places, views):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    london = netvlad.read("folders", root=data("london"))
-    cut = cut_into_places(london[london.splits == "train"])
-    places = [paths[:K] for paths in np.split(cut.paths, np.flatnonzero(np.diff(cut.places)) + 1) if len(paths) >= K]
-    places = places if FULL else places[: 2 * P]
+    places = np.array(crops((20 if FULL else 3) * P * K, 341, 256), object).reshape(-1, K)
     theirs = min(plain(places, workers) for workers in ([CORES] if FULL else [0, CORES]))
     rows = [[name, theirs, own := ours(places, views), theirs / own] for name, views in (("cached", 1), ("fresh", 0))]
     show([f"views, {P} x {K} a batch", "plain ms", "ours ms", "ratio"], rows)

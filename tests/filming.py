@@ -4,9 +4,11 @@ from datetime import UTC, datetime
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
+import pytest
 from PIL import Image
+
+av = pytest.importorskip("av", reason="needs the extra `video`")
 
 NOON = datetime(2024, 5, 31, 12, tzinfo=UTC).timestamp()
 METRE = 1 / 111_229  # in degrees of latitude, at 50 north

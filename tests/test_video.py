@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import av
 import numpy as np
 import pytest
-from filming import NOON, film, number_of, numbered
+from filming import NOON, av, film, number_of, numbered
 from PIL import Image
 
 from netvlad import InputError
