@@ -13,7 +13,7 @@ from netvlad.evaluation.searching import SplitDatabase, search_split
 from netvlad.evaluation.unknown import half_map_trials
 from netvlad.features.backbone import Backbone
 from netvlad.retrieval.confidence import RIVAL_DEPTH, known_threshold
-from netvlad.retrieval.estimate import LEAST_RADIUS, match_weights
+from netvlad.retrieval.estimate import error_radius, match_weights
 from netvlad.retrieval.search import Search
 
 BINS = 10
@@ -39,9 +39,8 @@ def position_errors(model, whole):
     for query in np.flatnonzero(Outcome(whole.split, found.ranking).right[:, 0]):
         points, truth = found.positions[query, :RIVAL_DEPTH], whole.split.queries.positions[query]
         weights = match_weights(found.standard_scores[query, :RIVAL_DEPTH], points, radius)
-        estimate = weights @ points
-        error_radius = np.sqrt(weights @ np.square(points - estimate).sum(1) + (LEAST_RADIUS * radius) ** 2)
-        rows.append([np.linalg.norm(points[0] - truth), np.linalg.norm(estimate - truth), error_radius])
+        errors = np.linalg.norm([points[0] - truth, weights @ points - truth], axis=1)
+        rows.append([*errors, error_radius(points, weights, radius)])
     best, estimated, radii = np.array(rows).T
     return np.median(best), np.median(estimated), 100 * np.mean(estimated <= radii)
 

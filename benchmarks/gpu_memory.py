@@ -96,7 +96,7 @@ STAND_INS = [
     mock.patch("netvlad.features.sift.decode", blank),
     mock.patch.object(Sift, "detect", lambda *arguments: (np.ones((1500, 128), "f"), np.ones((1500, 2), "f"))),
     mock.patch("netvlad.vocabulary.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
-    mock.patch("netvlad.aggregation.words.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
+    mock.patch("netvlad.aggregation.vlad.kmeans", lambda points, count, *rest, **options: points[:count].clone()),
     mock.patch.object(Vocabulary, "assign", lambda self, x, count: x.new_empty(len(x), count, dtype=torch.int64)),
     mock.patch.object(ImageFeatures, "to", downloaded),
     mock.patch.object(ScratchFile, "write", lambda *arguments: None),

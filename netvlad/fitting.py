@@ -14,7 +14,7 @@ import torch
 
 from netvlad.aggregation import VLAD, BagOfWords
 from netvlad.aggregation.sums import centre_on_image
-from netvlad.aggregation.words import clusters_for
+from netvlad.aggregation.vlad import clusters_for
 from netvlad.devices import pick_device
 from netvlad.errors import DownloadError, InputError, check_choice
 from netvlad.features.backbone import Backbone

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from netvlad.aggregation import VLAD, NetVLAD, ResidualSum, unit
-from netvlad.aggregation.words import leading_eigenvectors
+from netvlad.aggregation.vlad import leading_eigenvectors
 from netvlad.errors import InputError
 from netvlad.features.local import ImageFeatures, LocalFeatures
 from netvlad.fitting import MIN_WHITENED

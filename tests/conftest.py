@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -166,3 +167,22 @@ def real_data():
     if "NETVLAD_DATA" not in os.environ:
         pytest.skip("NETVLAD_DATA does not name the folder of real data")
     return Path(os.environ["NETVLAD_DATA"])
+
+
+@pytest.fixture(scope="session")
+def films(tmp_path_factory):
+    """Forty seconds at five frames a second, from noon, and with no date."""
+    from filming import NOON, film, numbered  # skips the test where PyAV is missing
+
+    folder = tmp_path_factory.mktemp("films")
+    return [film(folder / f"{start}.mp4", numbered(200), rate=5, start=start) for start in (NOON, None)]
+
+
+@pytest.fixture
+def drive(films):
+    return shutil.copy(films[0], "drive.mp4")
+
+
+@pytest.fixture
+def undated(films):
+    return shutil.copy(films[1], "undated.mp4")

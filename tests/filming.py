@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from netvlad.images.frames import as_frame
+
 av = pytest.importorskip("av", reason="needs the extra `video`")
 
 NOON = datetime(2024, 5, 31, 12, tzinfo=UTC).timestamp()
@@ -71,3 +73,11 @@ def write_gpx(path, *tracks, stamp=iso):
     body = "".join(f"<trk><name>Große Runde</name>{''.join(map(segment, track))}</trk>" for track in tracks)
     Path(path).write_text(f'<gpx version="1.1" xmlns="http://www.topografix.com/GPX/1/1">{body}</gpx>', "utf-8")
     return str(path)
+
+
+def seconds(frames):
+    return [as_frame(frame).time / 1000 for frame in frames]
+
+
+def metres_north(frames):
+    return [position and (position["latitude"] - 50) / METRE for position in frames.values()]

@@ -47,7 +47,7 @@ def test_verifying_keeps_the_matches_that_fit_one_homography():
     same_scene = image(descriptors + random.normal(0, 0.05, (100, 128)).astype(np.float32), moved)
     candidates = [image(descriptors, random.permutation(positions)), same_scene, matching.NO_FEATURES]
     inliers, evidence, support = verifier.match_candidates(image(descriptors, positions), candidates)
-    assert np.array_equal(inliers[1], np.hstack([positions, moved])[:60]) and support[1] == 0.6
+    assert np.array_equal(inliers[1], np.hstack([positions, moved])[:60]) and support[1] == 60
     assert verifier.combine(np.array([0.9, 0.8, -np.inf]), evidence).tolist() == [0, 60, -np.inf]
 
 

@@ -1,8 +1,9 @@
 """From the local features of an image to one descriptor."""
 
+from netvlad.aggregation.bags import Bag, BagOfWords
 from netvlad.aggregation.base import AGGREGATORS, Aggregator, unit
 from netvlad.aggregation.gem import GeM
-from netvlad.aggregation.words import VLAD, Bag, BagOfWords, NetVLAD, ResidualSum
+from netvlad.aggregation.vlad import VLAD, NetVLAD, ResidualSum
 
 __all__ = ["AGGREGATORS", "VLAD", "Aggregator", "Bag", "BagOfWords", "GeM", "NetVLAD", "ResidualSum", "unit"]
 

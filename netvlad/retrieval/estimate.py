@@ -35,9 +35,13 @@ def estimate_position(
     for key, column in zip(keys, values.T, strict=True):
         if key in positions[0]:
             estimate[key] = _weighted_mean(key, column, weights)
-    points = as_metres(keys, values)
+    return estimate | {"radius": error_radius(as_metres(keys, values), weights, place_radius)}
+
+
+def error_radius(points: np.ndarray, weights: np.ndarray, place_radius: float) -> float:
+    """How far the weighted mean of `points` (n, 3) may be from the query: their spread, and the error of GPS."""
     variance = weights @ np.square(points - weights @ points).sum(1)
-    return estimate | {"radius": float(np.sqrt(variance + (LEAST_RADIUS * place_radius) ** 2))}
+    return float(np.sqrt(variance + (LEAST_RADIUS * place_radius) ** 2))
 
 
 def _weighted_mean(key: str, values: np.ndarray, weights: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from netvlad.aggregation.words import SIGNATURE_BITS, Bag
+from netvlad.aggregation.bags import SIGNATURE_BITS, Bag
 from netvlad.retrieval.ranking import Ranking
 from netvlad.work import in_threads
 

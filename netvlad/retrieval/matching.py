@@ -75,7 +75,7 @@ class LocalMatches(NamedTuple):
 
     inliers: list[np.ndarray]  # (n, 4): x and y in both images of the matches that agree on the geometry
     evidence: np.ndarray  # (C,): what `combine` takes. It may depend on the other candidates.
-    support: np.ndarray  # (C,): the share of the query's features that are inliers, from 0 to 1
+    support: np.ndarray  # (C,): for the confidence: the inliers' share of the features, or with SIFT their count
 
 
 class Matcher(ABC):

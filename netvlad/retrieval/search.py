@@ -111,8 +111,7 @@ class Search:
         support, inliers = np.full(found.ids.shape, np.nan), []
         order = np.tile(np.arange(found.ids.shape[1]), (len(found.ids), 1))
         for row, matched in enumerate(self._match(matcher, database, queries, ids)):
-            measured = matched.evidence if by_sift else matched.support
-            support[row, ranks[row]] = np.where(ids[row] >= 0, measured, np.nan)
+            support[row, ranks[row]] = np.where(ids[row] >= 0, matched.support, np.nan)
             if reordered:
                 keys = matcher.combine(found.standard_scores[row, :reordered], matched.evidence[:reordered])
                 order[row, :reordered] = np.argsort(-keys, kind="stable")

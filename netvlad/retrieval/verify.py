@@ -41,10 +41,10 @@ class Verifier(Matcher):
         return ImageFeatures(binarise(descriptors - descriptors.mean(0)), positions)
 
     def match_candidates(self, query: ImageFeatures, candidates: Sequence[ImageFeatures]) -> LocalMatches:
-        """The evidence is the number of inliers."""
+        """The evidence and the support are both the number of inliers."""
         inliers = list(in_threads(partial(verified_matches, query), candidates))
         counts = np.array([len(points) for points in inliers])
-        return LocalMatches(inliers, counts, counts / max(len(query.positions), 1))
+        return LocalMatches(inliers, counts, counts)
 
     def combine(self, scores: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         """A few inliers are chance, and many are proof."""
