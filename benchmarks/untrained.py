@@ -11,6 +11,7 @@ from sets import REPORTING, TUNING
 import netvlad
 from netvlad.fitting import fit_for
 from netvlad.images.find import images_in
+from netvlad.retrieval.own_model import fit_own_model
 from netvlad.retrieval.pairs import select_pairs
 
 SETS = TUNING | REPORTING
@@ -20,8 +21,11 @@ COLUMNS = ["R@1", "R@5", "R@1, rerank=20", "R@5, rerank=20"]
 def recalls(split, first=None):
     """Of a map of the split's database that was begun with its `first` images, or with all."""
     database, figures = list(split.database.paths), []
-    stored = netvlad.Map(Path(tempfile.mkdtemp(dir=SCRATCH), "map"), fit_for("map", database[:first]))
-    stored.add(database, [str(row) for row in range(len(database))], photos=False)
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH), "map")
+    for images in [database[:first], database] if first else [database]:
+        fit_own_model(folder, images, "auto")
+        stored = netvlad.Map(folder)
+        stored.add(images, [str(row) for row in range(len(images))])
     for rerank in (0, 20):
         ranked = np.full((len(split.queries), 5), -1)
         for row, matches in enumerate(stored.search(list(split.queries.paths), 5, rerank=rerank)):
@@ -33,7 +37,7 @@ def recalls(split, first=None):
 
 def growing():
     split = SETS["london val"]()
-    show(["london val, begun with", *COLUMNS], [[first, *recalls(split, first)] for first in (3, 21)])
+    show(["london val, begun with", *COLUMNS], [[first, *recalls(split, first)] for first in (21, 190)])
 
 
 def pairs():

@@ -146,6 +146,20 @@ def fit_centred_vlad(sample: Sequence[ImageFeatures], words: int | None = None, 
     return VLAD.fit_centred(descriptors, words, seed, output_dim=2 * words * channels)
 
 
+def centred_vlad_model(
+    features: Extractor,
+    sizing: Sizing,
+    images: Sequence[Source],
+    device: torch.device,
+    words: int | None = None,
+    seed: int = 0,
+) -> Model:
+    """A model with `fit_centred_vlad`, from a sample that is spread over `images`."""
+    chosen = [images[row] for row in spread(len(images), max(CENTRED_IMAGES, words or 0))]
+    layer = fit_centred_vlad(extract(features, sizing, chosen, device), words, seed)
+    return Model(sizing, features, layer).to(device)
+
+
 def _vlad_sample(
     sample: Sequence[ImageFeatures], words: int | None, usual_words: int, seed: int
 ) -> tuple[torch.Tensor, int]:
@@ -202,9 +216,7 @@ def fit(
     place_features(features, target)
     if aggregation == "vlad" and _is_dinov2(features):
         sizing = sizing_for(features, sizes, pixels, CENTRED_MIN_PIXELS)
-        chosen = [images[row] for row in spread(len(images), max(CENTRED_IMAGES, words or 0))]
-        layer = fit_centred_vlad(extract(features, sizing, chosen, target), words, seed)
-        return Model(sizing, features, layer).to(target)
+        return centred_vlad_model(features, sizing, images, target, words, seed)
     sizing = sizing_for(features, sizes, pixels)
     chosen = [images[row] for row in sample_rows(len(images), features, sizing, words)]
     enough = math.inf
@@ -226,9 +238,6 @@ def fit_for(job: Literal["map", "pairs"], images: Images, device: str = "auto") 
     check_choice("job", job, KIND_FOR)
     kind = KIND_FOR[job]
     log.info("No model was given, so fitting %s. To make the same: netvlad fit %s IMAGES -o MODEL", kind, kind)
-    images = as_list(images)
-    if job == "map" and len(images) < CENTRED_IMAGES:
-        log.info("Its words come from these %d images. If thousands follow, a new map of all finds more.", len(images))
     try:
         return fit(kind, images, device=device)
     except DownloadError as error:

@@ -130,11 +130,12 @@ def test_a_route_of_videos_goes_by_tracks_or_else_by_order(photos, revisits):
 
 
 def test_index_and_pairs_need_no_model(photos):
-    with mock.patch("netvlad.fitting.fit_for", return_value=netvlad.load(MODEL)) as fit_for:
+    fit_for = mock.Mock(return_value=netvlad.load(MODEL))
+    with mock.patch("netvlad.fitting.fit_for", fit_for), mock.patch("netvlad.retrieval.own_model.fit_for", fit_for):
         with mock.patch("netvlad.cli.index._check_room", side_effect=InputError("stopped")):
             refused("index", *photos[:3], "-o", "map")
         assert "Added 3 of 3" in ok("index", *photos[:3], "-o", "map").out
-        assert "Added 27 of 30" in ok("index", Path(photos[0]).parent, "-o", "map").out
+        assert "Added 2 of 5" in ok("index", *photos[:5], "-o", "map").out
         ok("pairs", *photos[:3], "-o", "pairs.txt")
         assert [call.args[:2] for call in fit_for.call_args_list] == [("map", photos[:3]), ("pairs", photos[:3])]
         assert netvlad.Map("map").fingerprint == netvlad.load(MODEL).fingerprint

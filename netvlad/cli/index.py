@@ -64,29 +64,27 @@ def index(
         images, given = launcher.on_first(find)
 
         from netvlad.model import load
+        from netvlad.retrieval.catalogue import Refitted
         from netvlad.retrieval.map import Map
+        from netvlad.retrieval.own_model import fit_own_model
 
         paths, device, keeps_photos = list(images.values()), launcher.own_device(device), photos and not compress
         if model_file is None:
-            launcher.on_first(lambda: _begin_map(output, paths, device))
-        stored = Map(output, load(model_file, device) if model_file else None, device)
-        if launcher.is_first() and not stored.old_codec:
-            _check_room(stored, len(images), keeps_photos)
-        with on_a_signal_say(RESUMES):
-            added = stored.add(paths, list(images), given, photos, compress)
+            launcher.on_first(lambda: fit_own_model(output, paths, device))
+        added = None
+        while added is None:
+            stored = Map(output, load(model_file, device) if model_file else None, device)
+            if launcher.is_first() and not stored.old_codec:
+                _check_room(stored, len(images), keeps_photos)
+            try:
+                with on_a_signal_say(RESUMES):
+                    added = stored.add(paths, list(images), given, photos, compress)
+            except Refitted:  # by another job: go on with the new words
+                if launcher.is_joined():  # only the first process has noticed
+                    raise
         if launcher.is_first():
             others = "; it had the others" if added < len(images) else ""
             print(f"Added {added:,} of {len(images):,} images{others}. {output} holds {len(stored):,}.")
-
-
-def _begin_map(folder: Path, paths: list[str], device: str) -> None:
-    """Where there is no map, fit a model and store it in an empty one. Other processes and later runs find it there."""
-    from netvlad.fitting import fit_for
-    from netvlad.retrieval.map import Map
-    from netvlad.retrieval.store import Store
-
-    if Store(folder).read() is None:
-        Map(folder, fit_for("map", paths, device)).add([])
 
 
 def _check_room(stored: "Map", images: int, keeps_photos: bool) -> None:

@@ -24,6 +24,10 @@ NEWEST = 32  # segments: those that a stream of frames keeps replacing
 MEAN_SAMPLE = 512  # vectors
 
 
+class Refitted(InputError):
+    """`netvlad index` has given the map new words since it was opened, so earlier descriptors no longer compare."""
+
+
 class Corrections:
     """Positions that were given after their images: `values` (n, keys) for the sorted `rows` (n,)."""
 
@@ -76,6 +80,8 @@ class Catalogue:
 
     def _follow(self, manifest: Manifest) -> None:
         if manifest.fingerprint != self.manifest.fingerprint:
+            if manifest.fitted_on and self.manifest.fitted_on:
+                raise Refitted(f"The map {self.store.folder} has grown, and has new words. Open it again.")
             raise InputError(
                 f"The map {self.store.folder} was made with another model. "
                 f"Use its own, {self.store.model}, or name a new map."

@@ -46,8 +46,9 @@ class Map:
                 f"There is no map in {folder}. Make one with: netvlad index IMAGES -o MAP. In Python, give Map a "
                 "model, such as netvlad.fit_for('map', images)."
             )
-        self.model = model or load(self.store.model, device)
-        self.fingerprint = model.fingerprint if model else read_header(self.store.model)["fingerprint"]
+        own_model = self.store.current_model()
+        self.model = model or load(own_model, device)
+        self.fingerprint = model.fingerprint if model else read_header(own_model)["fingerprint"]
         self.catalogue = Catalogue(self.store, self.fingerprint)
         self.catalogue.refresh()
         self.old_codec = OldCodec(self.store.codec) if self.catalogue.manifest.compressed else None

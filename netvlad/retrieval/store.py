@@ -1,4 +1,4 @@
-"""A map's folder: the model written once, segments that never change, and a manifest that is replaced atomically."""
+"""A map's folder: its model, segments that never change, and a manifest that is replaced atomically."""
 
 import json
 import logging
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3  # lists the live segments, and keeps corrected positions by row
 WAITING = ".embedding-"
+NEXT_MODEL = ".model-"
 
 
 class Manifest(NamedTuple):
@@ -31,6 +32,7 @@ class Manifest(NamedTuple):
     rows: int = 0  # images added, repeated frames and removed images included
     corrections: int = 0  # times that positions were changed
     removed: int = 0  # images
+    fitted_on: int = 0  # the images that the map last fitted its own model for; 0: the model is the user's
     version: int = FORMAT_VERSION
 
 
@@ -49,6 +51,17 @@ class Store:
     def segment(self, number: int) -> Path:
         """The file of the segment with that number."""
         return self.segments / f"{number:06d}.safetensors"
+
+    def next_model(self, fingerprint: str) -> Path:
+        """Where a refitted model waits. It counts from the commit that names it, and `tidy` then moves it."""
+        return self.folder / f"{NEXT_MODEL}{fingerprint}"
+
+    def current_model(self) -> Path:
+        """The file of the model that the manifest names."""
+        manifest = self.read()
+        if manifest and self.next_model(manifest.fingerprint).exists():
+            return self.next_model(manifest.fingerprint)
+        return self.model
 
     def waiting(self, job: str) -> Path:
         """The shard store of a job's images that are embedded but not yet committed."""
@@ -77,6 +90,7 @@ class Store:
                 rows=int(content.get("rows", 0)),
                 corrections=int(content.get("corrections", 0)),
                 removed=int(content.get("removed", 0)),
+                fitted_on=int(content.get("fitted_on", 0)),
                 version=version,
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -97,9 +111,16 @@ class Store:
         write_json(self.manifest, "map manifest", content)
 
     def tidy(self) -> None:
-        """Delete the segments that were replaced or never committed. Only the holder of the lock may."""
+        """Delete what was replaced or never committed. Only the holder of the lock may."""
         manifest = self.read()
-        if manifest is None or not self.segments.exists():
+        if manifest is None:
+            return
+        for path in self.folder.glob(f"{NEXT_MODEL}*") if manifest.fitted_on else ():
+            if path == self.next_model(manifest.fingerprint):
+                path.replace(self.model)
+            else:
+                path.unlink()
+        if not self.segments.exists():
             return
         live = {f"{number:06d}.safetensors" for number in manifest.live}
         for name in set(os.listdir(self.segments)) - live:  # noqa: PTH208 (a path for each would slow every frame)

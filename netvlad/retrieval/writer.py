@@ -63,7 +63,7 @@ class Writer:
         catalogue, before = self.catalogue, len(self.catalogue)
         if records:
             first = _first_to_merge(catalogue.segments, len(records))
-            number = self._write(_records_of(catalogue.segments[first:]) + records)
+            number = self._write(records_of(catalogue.segments[first:]) + records)
             self._commit(live=(*catalogue.manifest.live[:first], number), rows=next_row)
         elif next_row > catalogue.next_row:
             self._commit(rows=next_row)
@@ -101,6 +101,20 @@ class Writer:
             self._write_corrections(catalogue.corrections.by_row() | changed)
         return len(changed)
 
+    def replace_model(self, model: Model, records: Sequence[Record], fitted_on: int) -> None:
+        """Commit another dense model together with all `records`, which it has described. Then open the map again."""
+        manifest, fingerprint = self.catalogue.manifest, model.fingerprint
+        model.save(self.store.next_model(fingerprint))
+        centre = np.zeros(model.dim, np.float32)
+        if len(records) >= MIN_CENTRED:
+            centre = np.mean([record.descriptor for record in records], axis=0)
+        if records:
+            write_segment(self.store.segment(self.written), fingerprint, records, centre)
+        live = (self.written,) if records else ()
+        self.store.commit(
+            manifest._replace(fingerprint=fingerprint, segments=self.written + 1, live=live, fitted_on=fitted_on)
+        )
+
     def convert(self) -> None:
         """Rewrite the segments that have an old format or another centre. Readers take any mix of them."""
         catalogue = self.catalogue
@@ -112,7 +126,7 @@ class Writer:
             return
         with progress("Converting the map", sum(map(len, stale))) as bar:
             for run in _runs(catalogue.segments, stale):
-                number = self._write(_records_of(run))
+                number = self._write(records_of(run))
                 first, live = catalogue.segments.index(run[0]), catalogue.manifest.live
                 self._commit(live=(*live[:first], number, *live[first + len(run) :]))
                 self.store.tidy()
@@ -147,7 +161,8 @@ class Writer:
         self.catalogue.refresh()
 
 
-def _records_of(segments: Sequence[Segment]) -> list[Record]:
+def records_of(segments: Sequence[Segment]) -> list[Record]:
+    """All that these segments store, in order."""
     records: list[Record] = []
     for segment in segments:
         records += segment.records()
