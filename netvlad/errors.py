@@ -43,5 +43,5 @@ def import_extra(module: str, extra: str, name: str = "") -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        way_out = f"In the netvlad checkout, run: pip install '.[{extra}]'"
+        way_out = f"Install netvlad with its extra '{extra}'. In a clone, run: pip install '.[{extra}]'"
         raise InputError(f"This needs {name or module}. {way_out}") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from conftest import DEVICES, TINY, metrics, ok
+from conftest import DEVICES, TINY, metrics, ok, refused
 from scipy.sparse import csr_array
 from sklearn.metrics import average_precision_score
 from sklearn.preprocessing import normalize
@@ -90,7 +90,9 @@ def test_a_folder_a_place_is_checked_trained_calibrated_and_scored(albums):
     again = netvlad.read("table", path="run/split.csv")
     assert again.labels.tolist() == [Path(path).parent.name for path in again.paths] and again.is_query.sum() == 40
     assert [len(set(again.labels[again.splits == name])) for name in again.split_names] == [28, 6, 6]
-    said.append(ok("calibrate", "model=run/model.safetensors", *data, "unknown_precision=0.01"))
+    calibrating = ["calibrate", "model=run/model.safetensors", *data, "unknown_precision=0.01"]
+    assert "Only 6 queries of split val" in refused(*calibrating)
+    said.append(ok(*calibrating, "split=all"))
     said.append(ok("eval", "model=run/model.safetensors", *data, "baselines=[sift-bow]", "output_dir=out"))
     found = metrics()
     assert found["protocol"]["split"] == "test" and found["protocol"]["radius"] is None

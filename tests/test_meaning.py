@@ -63,6 +63,8 @@ def test_a_sound_result_has_no_such_note(model_files, street):
 def test_a_threshold_from_few_queries_says_so(model_files, street):
     model = f"model={shutil.copy(model_files['sift-bow'], 'model')}"
     assert "Only 29 queries of split val" in ok("calibrate", model, *folders(street)).err
+    route = [f"data.{role}={street}/images/test/{role}" for role in ("database", "queries")]
+    assert "Only 30 queries of split all" in ok("calibrate", model, "data=route", *route).err
     assert "Only 30 queries of split test" in ok("eval", model, *folders(street), "baselines=[]").out
 
 
@@ -116,3 +118,11 @@ def test_verify_goes_as_deep_as_asked_with_no_model(street, monkeypatch):
     )
     ok("eval", *folders(street), "baselines=[sift-vlad]", "verify=25")
     assert depths == [25]
+
+
+def test_a_perfect_score_on_a_tiny_split_is_not_blamed_on_the_positions(model_files, photos):
+    places = netvlad.Places(
+        photos[:6:2] * 2, [[east, 0] for east in (0, 30, 60)] * 2, is_query=[False] * 3 + [True] * 3
+    )
+    said = str(netvlad.evaluate(model_files["sift-bow"], places, baselines=[]))
+    assert "too small to tell" in said and "Check that each position" not in said

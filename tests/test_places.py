@@ -145,6 +145,16 @@ def test_check_reports_and_fails_on_faults(street):
     second.write_text("broken")
     ran = run("check", *folders("data"))
     assert ran.failed and all(part in ran.out for part in ("share 1 images", "duplicates", second.name))
+    first.unlink()
+    assert "1 damaged images would be left out" in ok("check", *folders("data"), "skip_damaged=true").out
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_a_wrong_root_is_not_taken_for_damage(command):
+    Path("t.csv").write_text("path,x,y\n" + "".join(f"{row}.jpg,{10 * row},0\n" for row in range(300)))
+    ran = run(command, "data=table", "data.path=t.csv")
+    said = ran.out + ran.err
+    assert ran.failed and "data.root" in said and "skip" not in said and said.count(".jpg") == 3
 
 
 @pytest.mark.parametrize(

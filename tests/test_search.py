@@ -188,6 +188,7 @@ def test_near_leaves_out_what_is_beyond_it(model_files, photos, kind):
         return sorted(round(match["position"]["latitude"], 3) for match in line["matches"])
 
     assert latitudes("51.005,0,150") == [51.004, 51.005, 51.006] and latitudes("40,0,150") == []
+    assert "no image of the map lies within" in ok("search", "map", photos[0], "--near", "-51,0,150").err
     assert "no latitude" in refused("search", "map", photos[0], "--near", "510,0,150")
     assert "51.5,-0.12,300" in refused("search", "map", photos[0], "--near", "51,0")
 

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -10,6 +11,7 @@ from netvlad import outputs
 from netvlad.config import Config
 from netvlad.errors import InputError, listing
 from netvlad.images.survey import DamagedImages, decoded_size, survey
+from netvlad.options import Options, checked
 from netvlad.places.check import copied_queries, duplicates, position_warnings, quick_warnings, refuse_shared_images
 from netvlad.places.places import Split
 from netvlad.places.plot import plot_splits
@@ -23,11 +25,18 @@ PLOT = "splits.png"
 FILES = {PLOT: "figure", outputs.SPLIT: "split"}
 
 
+class CheckOptions(Options):
+    data: dict[str, Any]
+    output_dir: Path
+    skip_damaged: bool
+
+
 def run(config: Config) -> None:
     """Prints every finding, and fails if training would."""
-    folder = Path(config["output_dir"])
+    options = checked(CheckOptions, config)
+    folder = options.output_dir
     outputs.check_folder(folder, FILES)
-    places = read_places(config["data"])
+    places = read_places(options.data)
     paths = places.paths.tolist()  # before splitting leaves any out
     notes = list(position_warnings(places))
     faults = []
@@ -49,9 +58,11 @@ def run(config: Config) -> None:
     same = [" = ".join(paths[row] for row in rows) for rows in duplicates(paths)]
     if same:
         notes.append(f"{len(same)} images have duplicates:{listing(same)}")
-    _, damage = survey(decoded_size, paths)
-    if damage:
-        faults.append(str(DamagedImages(list(damage.values()))))
+    sound, damage = survey(decoded_size, paths)
+    if damage and sound and options.skip_damaged:
+        notes.append(f"{len(damage)} damaged images would be left out:{listing(list(damage.values()))}")
+    elif damage:
+        faults.append(str(DamagedImages(list(damage.values()), are_all=not sound)))
     for note in dict.fromkeys(notes):
         print(f"Note: {note}")
     for fault in faults:

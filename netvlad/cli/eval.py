@@ -28,7 +28,8 @@ def run(config: Config) -> None:
         results = evaluate(config["model"], places, settings=config, **options)
         if launcher.is_first():
             print(results)
-        log.info("Results are in %s; open %s to see the matches.", config["output_dir"], REPORT)
+        where = " in a data set's folder" if isinstance(places, dict) else ""
+        log.info("Results are in %s; open %s%s to see the matches.", config["output_dir"], REPORT, where)
 
 
 def _read_data(config: Config) -> Any:

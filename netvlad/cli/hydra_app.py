@@ -95,6 +95,11 @@ def run_app(command: str, arguments: list[str], summary: str, run: Callable[[Con
             hydra.main(str(CONFIGS), command, version_base="1.3")(job)()
             if mistakes:
                 raise mistakes[0]
+        except FileExistsError as error:
+            if not (invocation.folder and invocation.folder.is_file()):
+                raise
+            way_out = f"resume= and output_dir= name a folder, such as {invocation.folder.parent}"
+            raise InputError(f"{invocation.folder} is a file, and {way_out}.") from error
         except (HydraException, OmegaConfBaseException) as error:
             raise InputError(f"{_reword(command, error, overrides)} See: netvlad {command} --help") from error
 
@@ -227,16 +232,21 @@ def _reword(command: str, error: Exception, overrides: list[str]) -> str:
         group, _, name = error.missing_cfg_file.rpartition("/")
         hint = f" Choose from: {', '.join(error.options)}." if error.options else ""
         return f"Unknown {group} '{name}'.{hint} For your own DIR/{group}/{name}.yaml, give --config-dir DIR."
-    unknown = re.fullmatch(r"Could not override '([\w.]+)'", message)
+    unknown = re.match(r"Could not override '(?:\w+@)?([\w.]+)'", message)
     if not unknown:
         return f"{message}."
     key = unknown[1]
+    if key in GROUPS:
+        return f"{key}= is an option of netvlad train, and {command} has none like it."
     known: list[str] = []
     with suppress(HydraException):
         groups = [override for override in overrides if key_of(override) in GROUPS]
         known = [name for name, _ in flatten(OmegaConf.to_container(compose(command, groups)))]  # type: ignore[arg-type]
+    group = f"{key.partition('.')[0]}."
+    if "." in key and group[:-1] in GROUPS:  # data.root is no answer to val_data.root
+        known = [name for name in known if name.startswith(group)]
     like = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.75)
     hint = f" Did you mean {like[0]}?" if like else f" To add one, write +{key}=..."
-    if key.startswith("data."):
-        hint += f" This data takes: {', '.join(name for name in known if name.startswith('data.'))}."
+    if known and GROUPS.get(group[:-1]) == "data":
+        hint += f" This data takes: {', '.join(known)}."
     return f"Unknown option '{key}'.{hint}"

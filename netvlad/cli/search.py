@@ -1,6 +1,7 @@
 """`netvlad search`."""
 
 import json
+import logging
 import math
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,6 +27,8 @@ from netvlad.images.find import natural_order
 
 if TYPE_CHECKING:
     from netvlad.retrieval.answers import Matches
+
+log = logging.getLogger(__name__)
 
 
 def search(
@@ -59,7 +62,7 @@ def search(
 
     from netvlad.retrieval.map import Map
     from netvlad.retrieval.map_index import memory_bytes
-    from netvlad.retrieval.positions import checked_near
+    from netvlad.retrieval.positions import checked_near, is_near
 
     area = checked_near(near)
     if picture:
@@ -74,6 +77,8 @@ def search(
         check_drive_file(drive, (image.position for image in stored))
     check_room(stored.model, map_folder, memory=memory_bytes(stored.catalogue))
     results = stored.search(images.values(), k, verify, rerank, near=area, sequence=mode)
+    if area and not is_near(*stored.catalogue.position_table(), area).any():
+        log.warning("Note: no image of the map lies within --near %s. Check its signs and order.", near)
     for name, matches in zip(images, results, strict=True):
         if known_only:
             _drop_unknown(matches)
@@ -130,3 +135,4 @@ def _write_drive(path: Path, images: dict[str, str], results: list["Matches"], c
     seconds = capture_times(list(images.values()), clock_offset).tolist()
     times = [None if math.isnan(time) else datetime.fromtimestamp(round(time, 3), UTC) for time in seconds]
     write_drive(path, list(images), positions, confidences, times)
+    log.info("Wrote %s, with the %d of %d images whose place is known", path, sum(map(bool, positions)), len(images))

@@ -1,6 +1,6 @@
 """Which images a model can fairly be scored on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,10 +14,12 @@ from netvlad.places.preparing import held_out
 from netvlad.places.splitting import with_roles, with_splits
 
 
-def choose_split(places: Places | Split, name: str | None, models: Mapping[str, Model]) -> Split:
-    """The split `name`; by default test, else val. It has a caveat for each model that was trained on part of it.
+def choose_split(
+    places: Places | Split, name: str | None, models: Mapping[str, Model], preferred: Sequence[str] = ("test", "val")
+) -> Split:
+    """The split `name`, or else the first `preferred` one. It has a caveat for each model that trained on part of it.
 
-    Data with no splits is used whole, unless a model was trained on it: then only its automatic test split is fair.
+    Data with none of those is used whole, unless a model was trained on it: then only its automatic split is fair.
     """
     if isinstance(places, Split):
         split = places
@@ -26,13 +28,13 @@ def choose_split(places: Places | Split, name: str | None, models: Mapping[str, 
     elif name:
         split = with_splits(places).split(name)
     else:
-        split = held_out(places, "test", "val")
+        split = held_out(places, *preferred)
     seen = _trained_on(split, models)
-    if seen and not name and isinstance(places, Places) and places.splits is None:
+    if seen and not name and isinstance(places, Places) and preferred[0] not in places.split_names:
         with suppress(InputError):
-            test = with_splits(places).split("test")
-            if not _trained_on(test, models):
-                return test
+            unseen = with_splits(places).split(preferred[0])
+            if not _trained_on(unseen, models):
+                return unseen
     caveats = []
     for model, count in seen.items():
         subject = "The model" if len(models) == 1 else model

@@ -10,6 +10,8 @@ from netvlad.evaluation.unknown import few_queries
 
 Outcomes = Mapping[str, Outcome]
 
+FAR_ABOVE_CHANCE = 25  # points of R@1, which mixed-up positions would hardly give
+
 
 class Results(dict[str, Outcome]):
     """Each method's `Outcome` on one split, by the name of its row. It prints as the table."""
@@ -92,8 +94,11 @@ def protocol(outcomes: Outcomes) -> dict[str, Any]:
 def _doubts(outcomes: Outcomes) -> Iterator[str]:
     """What the figures themselves say against their meaning."""
     split = next(iter(outcomes.values())).split
-    at_chance = [name for name, outcome in outcomes.items() if outcome.interval(1)[0] <= split.chance_recall(1)]
-    if at_chance:
+    chance = split.chance_recall(1)
+    unsure = [name for name, outcome in outcomes.items() if outcome.interval(1)[0] <= chance]
+    if far_above := [name for name in unsure if outcomes[name].recall(1) > chance + FAR_ABOVE_CHANCE]:
+        yield f"The split is too small to tell the R@1 of {', '.join(far_above)} from chance."
+    if at_chance := [name for name in unsure if name not in far_above]:
         truth = "position" if split.database.labels is None else "label"
         advice = f" Check that each {truth} belongs to its image." if len(at_chance) == len(outcomes) else ""
         yield f"The R@1 of {', '.join(at_chance)} is no better than chance, within its interval.{advice}"

@@ -19,6 +19,7 @@ from netvlad.work import spread
 
 HALVES = 4
 MIN_QUERIES = 100  # with fewer, a precision of 90% has a 95% interval of over 6 points either way
+MIN_CALIBRATED = 20  # a threshold from fewer is worse than the default one
 MAX_QUERIES = 2000  # with these, it is about 1 point
 FOLDS = 4
 PRIOR_WEIGHT = 5  # holds a calibration near the default where there are few queries
@@ -50,6 +51,16 @@ def few_queries(split: Split) -> list[str]:
     if count >= MIN_QUERIES:
         return []
     return [f"Only {count} queries of split {split.name} have a match: too few to trust a figure for unknown places."]
+
+
+def check_enough_queries(split: Split) -> None:
+    """Raise `InputError` if the split is too small to calibrate on."""
+    split.check_matchable()
+    if (count := int((split.positives > 0).sum())) < MIN_CALIBRATED:
+        raise InputError(
+            f"Only {count} queries of split {split.name} have a match, and calibrating needs {MIN_CALIBRATED}, or "
+            f"better {MIN_QUERIES}. Give more data, or another split=. The model keeps the confidence that it has."
+        )
 
 
 def half_maps(encoded: EncodedSplit) -> list[EncodedSplit]:

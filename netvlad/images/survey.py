@@ -1,7 +1,9 @@
 """Learn about many images at once: which are damaged, how large they are, and which are the same."""
 
+import errno
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -26,13 +28,16 @@ GROUP = 32  # images a task: reading one header costs less than handing it to a 
 
 
 class DamagedImages(InputError):
-    """Names each image that cannot be read, with the reason."""
+    """Names each image that cannot be read, with the reason. `are_all` says that no image could be."""
 
-    def __init__(self, reasons: Sequence[str]) -> None:
-        super().__init__(
-            f"Cannot read {len(reasons)} of the images. Repair or remove them, or leave them out with "
-            f"--skip-damaged (skip_damaged=true among overrides):{listing(reasons, MOST_NAMED)}"
-        )
+    def __init__(self, reasons: Sequence[str], are_all: bool = False) -> None:
+        if are_all and all(reason.endswith(os.strerror(errno.ENOENT)) for reason in reasons):
+            advice = "None of them is there. Check the paths, and for a table the folder data.root that they start from"
+            named = listing(reasons, 3)
+        else:
+            advice = "Repair or remove them, or leave them out with --skip-damaged (skip_damaged=true among overrides)"
+            named = listing(reasons, MOST_NAMED)
+        super().__init__(f"Cannot read {len(reasons)} of the images. {advice}:{named}")
 
 
 def survey(read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[dict[int, Fact], dict[int, str]]:
@@ -68,7 +73,7 @@ def sound_images(
         damage = survey(decoded_size, images)[1] | damage
     reasons = [damage[index] for index in sorted(damage)]
     if damage and not (skip and facts):
-        raise DamagedImages(reasons)
+        raise DamagedImages(reasons, are_all=not facts)
     if damage:
         log.warning("Skipping %d damaged images:%s", len(reasons), listing(reasons, MOST_NAMED))
         if record:

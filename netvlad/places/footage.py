@@ -114,7 +114,8 @@ class Footage:
                 elif self.needs_track:
                     raise InputError(
                         f"Frames can be taken by distance only with a track, and {video.path} has none. Put "
-                        f"{Path(video.path).stem}.gpx beside it, or take them by time, as in --every 1s."
+                        f"{Path(video.path).stem}.gpx beside it (one that search wrote is an estimate, and does "
+                        "not count), or take them by time, as in --every 1s."
                     )
             except InputError as error:
                 is_a_clip_off_the_track = self.track_file and isinstance(error, OffTheTrack)  # as a day's first may be

@@ -23,7 +23,7 @@ from netvlad.work import slices
 MAX_BITS = 8192  # estimates a cosine to about 0.01
 PREFIX_BITS = 2048  # the part of every code that a search reads
 PREFIX_BYTES = PREFIX_BITS // 8
-SURVIVING_SHARE = 0.008  # of the images, whose whole codes are then read. More found no more on london val.
+SURVIVING_SHARE = 0.02  # of the images, whose whole codes are then read. Among a million, 0.008 loses 3 more in 100.
 MIN_SURVIVORS = 256  # in a small map, where that share would be a handful
 MIN_SCANNED = 1024  # among fewer images, reading whole codes is as quick
 QUERY_BITS = 3  # of each rotated value of a query

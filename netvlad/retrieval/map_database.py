@@ -75,5 +75,5 @@ class MapDatabase:
             return photo
         raise InputError(
             f"The map keeps no photo of {segment.name(place)}, which this needs. "
-            "Build it anew from images, without --no-photos and --compress."
+            "It was added as a vector, or with --no-photos or --compress. Build the map anew from images."
         )

@@ -52,10 +52,13 @@ def potential_positives(split: Split, recipe: Recipe) -> csr_array:
         allowed &= ~(is_fallback & has_better)
     if not allowed.any():
         unit = split.database.unit
+        reach, options = f"within {close:g} {unit}", "recipe.positive_radius"
+        if recipe.min_positive_distance is not None:
+            reach += f" and beyond {recipe.min_positive_distance:g} {unit}"
+            options += " or recipe.min_positive_distance"
         raise InputError(
-            f"No training query has a database image within {close:g} {unit} that can be its positive; the closest "
-            f"pair is {split.nearest().min():,.1f} {unit} apart. Check the positions and headings, or set "
-            "recipe.positive_radius."
+            f"No training query has a database image {reach} that can be its positive; the closest pair is "
+            f"{split.nearest().min():,.1f} {unit} apart. Check the positions and headings, or set {options}."
         )
     shape = len(split.queries), len(split.database)
     return csr_array((np.ones(allowed.sum(), bool), (queries[allowed], database[allowed])), shape=shape)
