@@ -1,6 +1,6 @@
 """The model that a map fits for itself where the user gives none, and fits again as the map grows.
 
-Words from the first few photos of a street serve a whole district badly: on london they cost 9 to 15 points of R@1.
+Words from the first few photos of a street serve a whole district badly: on london they cost about 6 points of R@1.
 """
 
 import logging
@@ -17,7 +17,7 @@ from netvlad.retrieval.writer import records_of, writing
 
 log = logging.getLogger(__name__)
 
-REFIT_GROWTH = 2  # words from half of a map cost it a point or two, and words from a third up to five
+REFIT_GROWTH = 2  # on london, words from the first half of a map serve as well as words from all of it
 MAX_REFITTED = 2000  # stored images, which are all embedded again. So many have shown most of what a district holds.
 
 
