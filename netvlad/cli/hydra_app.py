@@ -90,6 +90,8 @@ def run_app(command: str, arguments: list[str], summary: str, run: Callable[[Con
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"))  # errors are worded below
         stack.enter_context(mock.patch.object(sys, "argv", [f"netvlad {command}", *overrides, *config_flags, *flags]))
+        # Since Python 3.14 argparse checks help texts at once, and fails on one that Hydra 1.3 makes lazily.
+        stack.enter_context(mock.patch.object(ArgumentParser, "_check_help", create=True))
         stack.callback(_tidy, invocation)
         try:
             hydra.main(str(CONFIGS), command, version_base="1.3")(job)()
