@@ -12,6 +12,7 @@ import os
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +105,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     root = arguments.root.absolute()
     if not root.exists():
-        with ProcessPoolExecutor(1) as apart:  # or its memory would count below
+        with ProcessPoolExecutor(1, get_context("fork")) as apart:  # or its memory would count below
             apart.submit(generate, root).result()
     rows = data_stages(root)
     if not arguments.data_only:

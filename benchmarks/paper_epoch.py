@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from common import DEVICE, GPU, REHEARSAL, matrix_rate, operations, record, show, timed
 from jobs import create_job, run_job
 from photos import crops, street
-from plain import Files, plain_embed, plain_network
+from plain import Files, loader, plain_embed, plain_network
 from pytorch_lightning import Callback
 
 from netvlad.features.local import LocalFeatures
@@ -81,10 +81,8 @@ def plain_epoch(network, paths, plans):
         for plan in plans
     ]
     batches = [[image for images in batch for image in images] for batch in tuples]
-    loader = torch.utils.data.DataLoader(
-        Files(paths, *SIZE), batch_sampler=batches, num_workers=CORES * GPU, pin_memory=GPU
-    )
-    for batch, images in zip(tuples, loader, strict=True):
+    loaded = loader(Files(paths, *SIZE), CORES * GPU, batch_sampler=batches)
+    for batch, images in zip(tuples, loaded, strict=True):
         hinges = []
         for vectors in network(images.to(DEVICE, non_blocking=True)).split([len(images) for images in batch]):
             squared = (vectors[1:] - vectors[0]).square().sum(1)

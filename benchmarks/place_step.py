@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from common import DEVICE, GPU, REHEARSAL, SCRATCH, record, show, timed
 from photos import crops
 from PIL import Image
+from plain import loader
 from pytorch_metric_learning import losses, miners
 from torchvision.transforms import v2
 
@@ -87,8 +88,8 @@ def plain(places, workers):
     precision = {torch.float32: "32", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}[pick_dtype(DEVICE)]
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = pl.Trainer(max_epochs=1, devices=1, precision=precision, callbacks=[clock := Clock()], **quiet)
-    loader = torch.utils.data.DataLoader(PlainPlaces(places), P, num_workers=workers, pin_memory=GPU)
-    trainer.fit(Plain().to(memory_format=torch.channels_last), loader)
+    batches = loader(PlainPlaces(places), workers, batch_size=P)
+    trainer.fit(Plain().to(memory_format=torch.channels_last), batches)
     return clock.milliseconds
 
 

@@ -6,6 +6,7 @@ from common import DEVICE, GPU, side_by_side
 from patchnetvlad.models.netvlad import NetVLAD
 from PIL import Image
 from torch import nn
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from netvlad.work import CORES
@@ -33,11 +34,17 @@ class Files(torch.utils.data.Dataset):
         return self.transform(Image.open(self.paths[index]).convert("RGB"))
 
 
+def loader(dataset, workers, **options):
+    """Workers are forked, the quickest way to start them, although since Python 3.14 that is not the default."""
+    context = "fork" if workers else None
+    return DataLoader(dataset, num_workers=workers, pin_memory=GPU, multiprocessing_context=context, **options)
+
+
 @torch.no_grad()
 def plain_embed(network, paths, width, height, workers=None):
     workers = CORES * GPU if workers is None else workers
     files = Files(paths, width, height)
-    batches = torch.utils.data.DataLoader(files, 32 if GPU else 8, num_workers=workers, pin_memory=GPU)
+    batches = loader(files, workers, batch_size=32 if GPU else 8)
     return torch.cat([network(batch.to(DEVICE, non_blocking=GPU)).cpu() for batch in batches])
 
 

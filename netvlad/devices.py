@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from netvlad.errors import InputError, check_choice
-from netvlad.work import Item, Result, in_threads
+from netvlad.work import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +158,8 @@ def send_array(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return send(torch.from_numpy(array), device)
 
 
-def prefetched(device: torch.device, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def prefetched[Item, Result](
+    device: torch.device, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """`map`, on threads while a GPU computes. On a CPU the two would fight for the cores, so they take turns."""
     return map(function, items) if device.type == "cpu" else in_threads(function, items, AHEAD, AHEAD)

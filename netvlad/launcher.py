@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from netvlad import signals
 from netvlad.errors import InputError
-from netvlad.work import Result
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +125,7 @@ def own_device(names: str) -> str:
     return str(device)
 
 
-def from_all(value: Result) -> list[Result]:
+def from_all[Result](value: Result) -> list[Result]:
     """Each process's `value`, in the order of the ranks. It waits for all of them."""
     if not is_joined():
         return [value]
@@ -138,7 +137,7 @@ def from_all(value: Result) -> list[Result]:
     return values
 
 
-def on_first(function: Callable[[], Result]) -> Result:
+def on_first[Result](function: Callable[[], Result]) -> Result:
     """The first process calls `function`, as if it were alone. The others wait, and all return its result."""
     if not is_joined():
         return function()

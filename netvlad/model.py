@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from netvlad.whitening import Whitening
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-Result = TypeVar("Result")
 Encoded = np.ndarray | list[Bag]  # unit vectors (n, d), or one bag of words an image
 
 FORMAT_VERSION = 3  # may have a projection, GeM, any timm network, and parts from the user's modules
@@ -123,7 +122,7 @@ class Model(nn.Module):
         windows = self.map_features(lambda features: self.aggregate(features, query), images)
         return prefetched(self.device, self.finish, windows)
 
-    def map_features(
+    def map_features[Result](
         self, function: Callable[[LocalFeatures], Iterable[Result]], images: Sequence[Source]
     ) -> Iterator[list[Result]]:
         """Apply `function` to each batch's local features. Yields its results for a few hundred images at a time."""

@@ -1,19 +1,18 @@
 """Checking config values."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from netvlad.errors import InputError
 
-Checked = TypeVar("Checked", bound=BaseModel)
 Seed = Annotated[NonNegativeInt, Field(lt=2**31)]
 Share = Annotated[float, Field(gt=0, le=1)]
 LARGER_DISK = "Free some, or set cache.dir to a folder on a larger disk."
 
 
-def checked(kind: type[Checked], values: dict[str, Any], prefix: str = "") -> Checked:
+def checked[Checked: BaseModel](kind: type[Checked], values: dict[str, Any], prefix: str = "") -> Checked:
     """`values` as the pydantic model `kind`, or an `InputError` that names each bad option, with `prefix` before it."""
     try:
         return kind.model_validate(values)

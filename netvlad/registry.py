@@ -10,12 +10,11 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from netvlad.errors import InputError
 
 Maker = Callable[..., Any]  # a class or a function
-Registered = TypeVar("Registered", bound=Maker)
 
 IMPORT_VARIABLE = "NETVLAD_IMPORT"
 
@@ -31,7 +30,7 @@ class Registry:
         self.built_in = dict(built_in or {})
         self.added: dict[tuple[str, str], Maker] = {}  # by name and module, oldest first
 
-    def register(self, name: str) -> Callable[[Registered], Registered]:
+    def register[Registered: Maker](self, name: str) -> Callable[[Registered], Registered]:
         """A decorator that makes a class or a function known as `name`."""
         if name in self.built_in:
             raise InputError(f"The {self.role} '{name}' is built in. Register yours under another name.")

@@ -6,14 +6,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from netvlad import signals
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -34,7 +30,7 @@ def progress(label: str, total: int, unit: str = "image", done: int = 0) -> tqdm
     return tqdm(desc=label, total=total, initial=done, unit=unit, delay=1, leave=False, disable=silent, **in_a_log)
 
 
-def in_threads(
+def in_threads[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int = CORES, ahead: int = 4 * CORES
 ) -> Iterator[Result]:
     """`map` on threads, in order, that runs at most `ahead` items before its consumer."""

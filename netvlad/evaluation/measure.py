@@ -20,7 +20,6 @@ from netvlad.resources import Needs
 from netvlad.retrieval.descriptors import Descriptors, descriptor_bytes
 from netvlad.retrieval.local_records import record_bytes, stream_with_records
 from netvlad.retrieval.shards import Chunk, ShardStore, compute_missing, shared_digests, store_name
-from netvlad.work import Item
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Stopwatch:
         yield
         self.seconds[purpose] += self._now() - start
 
-    def each(self, items: Iterator[Item], purpose: str) -> Iterator[Item]:
+    def each[Item](self, items: Iterator[Item], purpose: str) -> Iterator[Item]:
         """The items of a generator. Only the time that it takes to make them counts."""
         start = self._now()
         for item in items:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from netvlad.images.batches import map_batches
 from netvlad.images.decode import Source
 from netvlad.images.sizing import Sizing
-
-Result = TypeVar("Result")
 
 
 class ImageFeatures(NamedTuple):
@@ -62,7 +60,7 @@ class Extractor(nn.Module):
         """About how many features an image of that many pixels has, at most."""
         return pixels // self.stride**2 + 1
 
-    def map(
+    def map[Result](
         self,
         function: Callable[[LocalFeatures], Iterable[Result]],
         images: Sequence[Source],

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netvlad.features.local import Extractor, LocalFeatures, Result
+from netvlad.features.local import Extractor, LocalFeatures
 from netvlad.images.batches import load_windows
 from netvlad.images.decode import Source, decode
 from netvlad.images.sizing import Sizing
@@ -35,7 +35,7 @@ class Sift(Extractor):
         """The most that an image of any size has, but for ties."""
         return self.config["max_features"]
 
-    def map(
+    def map[Result](
         self,
         function: Callable[[LocalFeatures], Iterable[Result]],
         images: Sequence[Source],

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +15,6 @@ from netvlad.images.sizing import Sizing
 from netvlad.images.survey import decoded_size, read_all
 from netvlad.resources import free_memory
 from netvlad.work import in_threads, progress
-
-Loaded = TypeVar("Loaded")
-Result = TypeVar("Result")
 
 CPU_BATCH_PIXELS = 350_000  # activations stay in the processor's cache
 GPU_BATCH_PIXELS = 10_000_000
@@ -52,7 +48,7 @@ def group_by_shape(shapes: Iterable[Hashable], most: int) -> list[list[int]]:
     return [group[start : start + most] for group in groups.values() for start in range(0, len(group), most)]
 
 
-def load_windows(
+def load_windows[Loaded](
     load: Callable[[Source], Loaded], images: Sequence[Source], sizing: Sizing, overlap: bool, label: str
 ) -> Iterator[list[Loaded]]:
     """`load` of each image, on threads, a few hundred at a time. With `overlap`, loading runs ahead."""
@@ -72,7 +68,7 @@ def load_windows(
             bar.update(len(items))
 
 
-def map_batches(
+def map_batches[Result](
     function: Callable[[torch.Tensor], Iterable[Result]],
     images: Sequence[Source],
     sizing: Sizing,

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -22,7 +21,6 @@ from netvlad.work import in_threads, progress
 log = logging.getLogger(__name__)
 
 MOST_NAMED = 1000
-Fact = TypeVar("Fact")
 DIGEST = np.dtype("V12")
 GROUP = 32  # images a task: reading one header costs less than handing it to a thread
 
@@ -40,7 +38,7 @@ class DamagedImages(InputError):
         super().__init__(f"Cannot read {len(reasons)} of the images. {advice}:{named}")
 
 
-def survey(read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[dict[int, Fact], dict[int, str]]:
+def survey[Fact](read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[dict[int, Fact], dict[int, str]]:
     """By index: what `read` gives for the sound images, and what is wrong with the others."""
     facts: dict[int, Fact] = {}
     damage: dict[int, str] = {}
@@ -61,7 +59,7 @@ def survey(read: Callable[[Source], Fact], images: Sequence[Source]) -> tuple[di
     return dict(sorted(facts.items())), dict(sorted(damage.items()))
 
 
-def sound_images(
+def sound_images[Fact](
     read: Callable[[Source], Fact], images: Sequence[Source], skip: bool = False, record: Path | None = None
 ) -> dict[int, Fact]:
     """By index, what `read` gives. Damaged images are all named: in an error, or with `skip` in a warning.
@@ -82,7 +80,7 @@ def sound_images(
     return {index: fact for index, fact in facts.items() if index not in damage}
 
 
-def read_all(read: Callable[[Source], Fact], images: Sequence[Source]) -> list[Fact]:
+def read_all[Fact](read: Callable[[Source], Fact], images: Sequence[Source]) -> list[Fact]:
     """What `read` gives for each image, or an error that names all the damaged ones."""
     return list(sound_images(read, images).values())
 

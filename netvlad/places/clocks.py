@@ -3,7 +3,6 @@
 import logging
 import math
 from datetime import UTC, datetime, timedelta
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from netvlad.places.visits import DAY
 
 log = logging.getLogger(__name__)
 
-Times = TypeVar("Times", float, np.ndarray)
 
 SLACK = 5  # seconds between the starts, or the ends, of a video and a track that were recorded together
 HOUR = 3600
@@ -63,7 +61,7 @@ def _counts_milliseconds(track: Track, video: Video) -> bool:
     return first <= SLACK and len(track.times) < 200 * last and math.isclose(last, video.seconds, rel_tol=0.2)
 
 
-def on_clock_of(track: Track, times: Times) -> Times:
+def on_clock_of[Times: (float, np.ndarray)](track: Track, times: Times) -> Times:
     """Seconds since 1970 as they are or, where the track has no dates, as the time of day that is nearest to it."""
     if track.times[-1] > HAS_A_DATE:
         return times

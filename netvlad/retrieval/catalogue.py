@@ -18,7 +18,7 @@ from netvlad.retrieval.codes import as_float32
 from netvlad.retrieval.positions import KEYS, as_position
 from netvlad.retrieval.segment import Segment, name_keys
 from netvlad.retrieval.store import FORMAT_VERSION, Manifest, Store
-from netvlad.work import Result, spread
+from netvlad.work import spread
 
 NEWEST = 32  # segments: those that a stream of frames keeps replacing
 MEAN_SAMPLE = 512  # vectors
@@ -66,7 +66,7 @@ class Catalogue:
         """Take in what any writer has committed."""
         self.consistently(lambda: None)
 
-    def consistently(self, read: Callable[[], Result]) -> Result:
+    def consistently[Result](self, read: Callable[[], Result]) -> Result:
         """Refresh and call `read`. If a writer deletes a segment that it needs, it starts again on the newer map."""
         while True:
             manifest = self.store.read() or self.manifest

@@ -15,7 +15,7 @@ from netvlad.images.sizing import Size
 from netvlad.resources import GB, free_memory
 from netvlad.training.batches import Plan
 from netvlad.training.cache import TrunkCache
-from netvlad.work import Item, Result, progress
+from netvlad.work import progress
 
 CHUNK_IMAGES = 512  # whose descriptors are on the device at once
 BATCH_BYTES = 3 * GB  # the most that the activations of one batch may take, with no gradients
@@ -40,7 +40,7 @@ class Feeder:
     def __init__(self, cache: TrunkCache, image_bytes: float) -> None:
         self.cache, self.device, self.image_bytes = cache, cache.device, image_bytes
 
-    def _prefetch(self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def _prefetch[Item, Result](self, load: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         return map(load, items) if self.cache.on_gpu else prefetched(self.device, load, items)
 
     def _read(self, rows: np.ndarray) -> tuple[Tensor, Size]:
