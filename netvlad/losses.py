@@ -87,6 +87,8 @@ def multi_similarity_loss(
     """Wang et al. (2019), on the pairs that their miner keeps, or on all with `epsilon=None`. For cosines s:
 
     the mean over anchors of log(1 + sum_p exp(-alpha (s - base))) / alpha + log(1 + sum_n exp(beta (s - base))) / beta
+
+    An anchor that has no pair left does not count in the mean, as in pytorch-metric-learning 3.
     """
     positives, negatives = pair_masks(labels, positives, negatives)
     similarities = cosines(descriptors)
@@ -94,7 +96,8 @@ def multi_similarity_loss(
         positives, negatives = multi_similarity_pairs(similarities, positives, negatives, epsilon)
     positive_term = F.softplus((alpha * (base - similarities)).masked_fill(~positives, EXCLUDED).logsumexp(1)) / alpha
     negative_term = F.softplus((beta * (similarities - base)).masked_fill(~negatives, EXCLUDED).logsumexp(1)) / beta
-    return (positive_term + negative_term).mean()
+    anchors = (positives | negatives).any(1).sum()
+    return (positive_term + negative_term).sum() / anchors.clamp_min(1)
 
 
 @torch.no_grad()

@@ -125,6 +125,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from netvlad.places.table import write_table
 
 
 def reference_precisions(scores, split):
-    same = split.queries.labels[:, None] == split.database.labels
+    same, scores = split.queries.labels[:, None] == split.database.labels, scores.astype(float)
     return [average_precision_score(right, row) if right.any() else 0 for right, row in zip(same, scores, strict=True)]
 
 

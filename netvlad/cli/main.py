@@ -47,7 +47,7 @@ def main(command: str | None = None) -> None:
     arguments = [command, *sys.argv[1:]] if command else sys.argv[1:]
     # Importing torch makes many objects that live to the end, and collecting among them only slows a command.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
     _reuse_freed_memory()
     log = logging.getLogger("netvlad")
     log.handlers, log.propagate = [logging.StreamHandler()], False
@@ -70,6 +70,11 @@ def main(command: str | None = None) -> None:
             "Error: The GPU ran out of memory. If another program took it, choose a free GPU. For training, lower "
             "cache.device_share, or start anew with a lower recipe.batch_queries or backbone.pixels."
         )
+
+
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list its uncollected objects as leaks
+        gc.freeze()
 
 
 def _reuse_freed_memory() -> None:

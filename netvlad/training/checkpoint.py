@@ -64,7 +64,7 @@ class Checkpoint:
         content = io.BytesIO()  # torch would report a full disk as an error of its own
         torch.save({"version": FORMAT_VERSION, **state}, content)
         with replacing(path, "checkpoint") as scratch:
-            scratch.write_bytes(content.getbuffer())
+            scratch.write_bytes(content.getvalue())
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
