@@ -49,7 +49,9 @@ def hard_search():
     return vectors, seen_again(vectors[::100], noise=10)
 
 
-def test_the_scan_keeps_the_best_among_few_and_estimates_them_from_whole_codes(hard_search):
+@pytest.mark.parametrize("share", [codes.SURVIVING_SHARE, 0.9], ids=["as few as may be", "fewer for each part"])
+def test_the_scan_keeps_the_best_among_few_and_estimates_them_from_whole_codes(hard_search, monkeypatch, share):
+    monkeypatch.setattr(codes, "SURVIVING_SHARE", share)
     vectors, queries = hard_search
     centre = vectors.mean(0)
     block, errors = codes.CodeBlock(codes.encode(vectors, centre)), []

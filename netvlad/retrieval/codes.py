@@ -23,7 +23,8 @@ from netvlad.work import slices
 MAX_BITS = 8192  # estimates a cosine to about 0.01
 PREFIX_BITS = 2048  # the part of every code that a search reads
 PREFIX_BYTES = PREFIX_BITS // 8
-SURVIVING_SHARE = 0.02  # of the images, whose whole codes are then read. Among a million, 0.008 loses 3 more in 100.
+SURVIVING_SHARE = 0.02  # of the images, whose codes are read further. Among a million, 0.008 loses 3 more in 100.
+THINNING = 4  # each further part of a code is read for this many times fewer images
 MIN_SURVIVORS = 256  # in a small map, where that share would be a handful
 MIN_SCANNED = 1024  # among fewer images, reading whole codes is as quick
 QUERY_BITS = 3  # of each rotated value of a query
@@ -102,9 +103,9 @@ class CodedQuery:
         rounded = 2 * levels.astype(np.float32) - (level_count - 1)
         self.weights = place_values * np.float32(squared_norm / (float(rotated @ rounded) + 1e-12))
 
-    def products(self, bits: np.ndarray) -> np.ndarray:
-        """(n,): the rotated query times the signs in `bits` (n, b), which are the last b bytes of their codes."""
-        planes = np.ascontiguousarray(self.planes[:, -bits.shape[1] :])
+    def products(self, bits: np.ndarray, start: int = 0) -> np.ndarray:
+        """(n,): the rotated query times the signs in `bits` (n, b), the bytes of their codes from `start` on."""
+        planes = np.ascontiguousarray(self.planes[:, start : start + bits.shape[1]])
         distances = np.empty((len(bits), QUERY_BITS), np.int32)
         pointer = faiss.swig_ptr
         faiss.hammings(pointer(bits), pointer(planes), len(bits), QUERY_BITS, bits.shape[1], pointer(distances))
@@ -124,8 +125,8 @@ def _without_overflow(prefix: np.ndarray) -> np.ndarray:
 class CodeBlock:
     """The codes of consecutive images around one centre, held in memory once.
 
-    A large block is searched in two stages: FAISS scans the first `PREFIX_BITS` of every code, and the rest of the bits
-    are read only for the best few, the survivors.
+    A large block is searched in stages: FAISS scans the first `PREFIX_BITS` of every code, and each further part of
+    that length is read only for the images that look best so far, the survivors.
     """
 
     def __init__(self, codes: Codes) -> None:
@@ -144,12 +145,24 @@ class CodeBlock:
             products = query.products(self.bits)
         else:
             unwanted = max(len(self) - stop, 0)  # these may all be among the best, and are dropped below
-            survivors = max(round(SURVIVING_SHARE * len(self)), MIN_SURVIVORS, least) + unwanted
-            (prefix_products,), (rows,) = self.scanner.search(query.prefix, min(survivors, len(self)))
-            products = prefix_products + query.products(self.bits.take(rows, axis=0))
+            rows, products = self._scan(query, max(MIN_SURVIVORS, least) + unwanted)
         scores = query.offset + self.biases[rows] + self.scales[rows] * products
         wanted = (rows >= 0) & (rows < stop)
         return rows[wanted], scores[wanted]
+
+    def _scan(self, query: CodedQuery, least: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows (m,) of `least` survivors or more, and the query's products (m,) with their whole codes."""
+        assert self.scanner is not None
+        count = max(round(SURVIVING_SHARE * len(self)), least)
+        (products,), (rows,) = self.scanner.search(query.prefix, min(count, len(self)))
+        parts, parts_a_code = self.bits.reshape(-1, PREFIX_BYTES), self.bits.shape[1] // PREFIX_BYTES
+        for part in range(parts_a_code):
+            if part and (count := max(count // THINNING, least)) < len(rows):
+                best = np.argpartition(-products, count)[:count]
+                rows, products = rows[best], products[best]
+            bits = parts.take(rows * parts_a_code + part, axis=0)
+            products = products + query.products(bits, start=(part + 1) * PREFIX_BYTES)
+        return rows, products
 
 
 def _scanner(prefixes: np.ndarray) -> faiss.IndexPQFastScan:

@@ -89,7 +89,8 @@ class DenseMapIndex:
         first, end = ids.searchsorted([start, start + len(block)])
         places = ids[first:end] - start
         # A scanner keeps the codes' first quarter to itself, and the rest stands for the whole.
-        products = query.products(block.bits.take(places, axis=0)) * query.planes.shape[1] / block.bits.shape[1]
+        whole, rest = query.planes.shape[1], block.bits.shape[1]
+        products = query.products(block.bits.take(places, axis=0), start=whole - rest) * whole / rest
         return places, query.offset + block.biases[places] + block.scales[places] * products
 
     def _rank(self, query: np.ndarray, estimate: Estimator, shortlist: int) -> tuple[np.ndarray, np.ndarray]:
