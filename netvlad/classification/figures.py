@@ -28,7 +28,7 @@ def draw_confusion_matrix(counts: np.ndarray, classes: Sequence[str], path: Path
     axes.set_yticks(range(len(classes)), classes, parse_math=False)
     axes.set(xlabel="predicted", ylabel="actual")
     if len(classes) <= MAX_NUMBERED:
-        for row, column in np.argwhere(counts):
+        for row, column in np.argwhere(counts).tolist():
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, in_layout=False)
     write_figure(path, figure, DPI)

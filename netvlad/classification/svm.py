@@ -148,7 +148,7 @@ def _fit_best(
     name, threads = ("estimator__C", 1) if isinstance(estimator, OneVsRestClassifier) else ("C", CORES)
     scaled = [penalty / max(variance, 1e-12) for penalty in penalties]
     best, validated = len(penalties) // 2, math.nan
-    fold_count = min(FOLDS, np.bincount(labels).min())
+    fold_count = min(FOLDS, int(np.bincount(labels).min()))
     # Threads share the inputs, which need no new check for each class.
     with parallel_config("threading"), config_context(assume_finite=True):
         if fold_count > 1:

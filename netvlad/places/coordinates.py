@@ -32,7 +32,7 @@ def read_coordinates(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
         names = ["y", "x"]
         positions, geographic = _metres(sheet)
     if geographic is not None:
-        for row, place in np.argwhere(np.abs(geographic) > [90, 360]):
+        for row, place in np.argwhere(np.abs(geographic) > [90, 360]).tolist():
             advice = "That is out of range for degrees. Are the columns swapped, or in metres (name them x and y)?"
             sheet.fail(names[place], row, advice)
         geographic[~geographic.any(1)] = np.nan  # receivers with no fix write zeros

@@ -84,7 +84,7 @@ class Sheet:
         except ValueError:
             mark = self._decimal_mark(names, small)
             values = np.array([[_number(cell, mark) for cell in self.columns[name]] for name in names]).T
-        for row, place in np.argwhere(~np.isfinite(values)):
+        for row, place in np.argwhere(~np.isfinite(values)).tolist():
             if strict and self.columns[names[place]][row].lower() not in BLANKS:
                 self.fail(names[place], row, "Write a number, or leave the cell empty.")
             values[row, place] = np.nan

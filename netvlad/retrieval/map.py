@@ -202,7 +202,7 @@ class Map:
     def matches(self, found: Candidates, query: int, k: int, averaged: int = RIVAL_DEPTH) -> Matches:
         """The first `k` of one query's `candidates`, with the position that the first `averaged` suggest."""
         ranks = np.flatnonzero(found.ids[query] >= 0)
-        matches = Matches(self.match(found, query, rank) for rank in ranks[:k])
+        matches = Matches(self.match(found, query, rank) for rank in ranks[:k].tolist())
         if matches:
             ranks, radius = ranks[:averaged], self._database.place_radius
             weights = match_weights(found.standard_scores[query, ranks], found.positions[query, ranks], radius)

@@ -94,5 +94,5 @@ class ViewCache(TrunkCache):
             others = np.flatnonzero(by_place.places == by_place.places[image])
             record = self.job.folder / outputs.SKIPPED if ranks.rank() == 0 else None
             sound = sound_images(decoded_size, by_place.paths[others].tolist(), True, record)
-            self.substitutes[image] = others[next(iter(sound))]
+            self.substitutes[image] = int(others[next(iter(sound))])
         return decode(self.images[self.substitutes[image]], self.sizing)
