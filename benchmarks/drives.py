@@ -31,7 +31,7 @@ def shaken(path, seed):
     random, image = np.random.default_rng(seed), Image.open(path).convert("RGB")
     width, height = image.size
     left, top = random.uniform(0, 0.01, 2) * image.size
-    image = image.resize(image.size, Image.BICUBIC, (left, top, left + 0.99 * width, top + 0.99 * height))
+    image = image.resize(image.size, Image.Resampling.BICUBIC, (left, top, left + 0.99 * width, top + 0.99 * height))
     noisy = np.asarray(image) + random.normal(0, 2, (height, width, 1))
     return _saved(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), f"shaken-{seed}-{Path(path).stem}")
 

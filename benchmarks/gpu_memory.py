@@ -30,7 +30,7 @@ from simulation.memory import card
 
 from netvlad.devices import PRECISIONS
 from netvlad.evaluation import compare, measure
-from netvlad.evaluation.options import with_defaults
+from netvlad.evaluation.options import eval_options
 from netvlad.features.local import ImageFeatures
 from netvlad.features.sift import Sift
 from netvlad.model import Model
@@ -101,6 +101,7 @@ STAND_INS = [
     mock.patch.object(ImageFeatures, "to", downloaded),
     mock.patch.object(ScratchFile, "write", lambda *arguments: None),
     mock.patch.object(ScratchFile, "read_into", lambda *arguments: None),
+    mock.patch.object(compare, "check_known", lambda *arguments: None),  # it repeats the search on half of the map
     mock.patch.object(Model, "save", lambda *arguments: None),
     mock.patch.object(mining.Miner, "mine", distinct_tuples),
     mock.patch.object(cache, "map_batches", first_windows),
@@ -157,9 +158,10 @@ def evaluate(model, split, peaks):
             with Descriptors(len(split.paths), method.dim, SCRATCH) as whole, peaks.of("eval: searching"):
                 whole.sizes[:] = 4 * method.dim
                 measure.search_and_score(method, split, whole)
+        return mock.Mock()
 
     with mock.patch.object(compare, "search_and_score", search_all), peaks.of("eval: embedding"):
-        backbone = with_defaults({}).backbone  # idle beside a model
+        backbone = eval_options({}).backbone  # idle beside a model
         compare.Comparison(model, compare.BASELINES, backbone=backbone, device=DEVICE, scratch=SCRATCH).run(few, [SIZE])
 
 

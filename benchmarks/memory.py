@@ -23,7 +23,9 @@ def generate(root, count, width=96, height=64, images_a_query=VIEWS):
 
     def photograph(first):
         random = np.random.default_rng(first)
-        wall = Image.fromarray(random.integers(256, size=(16, 40, 3), dtype=np.uint8)).resize((200, 80), Image.BICUBIC)
+        wall = Image.fromarray(random.integers(256, size=(16, 40, 3), dtype=np.uint8)).resize(
+            (200, 80), Image.Resampling.BICUBIC
+        )
         for number in range(first, min(first + VIEWS, count)):
             role = "queries" if number % images_a_query == VIEWS // 2 else "database"
             split = ["train", "val", "test"][3 * first // count]

@@ -13,6 +13,8 @@ def run(operation, args, kwargs):
     name, first = operation.overloadpacket.__name__, args[0] if args else None
     if name == "_local_scalar_dense":
         return True if first.dtype == torch.bool else 1.0 if first.is_floating_point() else 2**30
+    if name == "equal":
+        return False
     if name == "_unique2":
         return tuple(first.new_empty(first.numel(), dtype=dtype) for dtype in (first.dtype, torch.int64, torch.int64))
     if name == "_to_copy" and kwargs.get("device") == torch.device("cpu"):
