@@ -14,7 +14,6 @@ from netvlad.places.visits import DAY
 
 log = logging.getLogger(__name__)
 
-
 SLACK = 5  # seconds between the starts, or the ends, of a video and a track that were recorded together
 HOUR = 3600
 ZONES = sorted(range(-14 * HOUR, 14 * HOUR + 1, HOUR // 2), key=lambda offset: (offset % HOUR, abs(offset)))
